@@ -1,4 +1,4 @@
-"""Run a scheduled module's CUDA kernels, on the GPU or without one."""
+"""Run a scheduled module's CUDA or WebGPU kernels, on the GPU or without one."""
 
 import zlib
 from collections.abc import Callable, Sequence
@@ -14,6 +14,7 @@ from fusetir.runners.errors import KernelFault
 from fusetir.runners.host import HostProgram, check_host_code
 from fusetir.runners.launch import TIMEOUT, Launch
 from fusetir.runners.lowering import Lowered, lower
+from fusetir.runners.webgpu import UnderWgpu
 
 FORWARDS = Conditions(backwards=False, poison=vm.POISON)
 BACKWARDS = Conditions(backwards=True, poison=vm.OTHER_POISON)
@@ -26,7 +27,7 @@ def run_kernels(
     *,
     entry: str = "main",
 ) -> list[vm.Array]:
-    """Run a module that is scheduled for CUDA. Arguments and results are as in `run_on_cpu`."""
+    """Run a module scheduled for CUDA or WebGPU. Arguments and results are as in `run_on_cpu`."""
     return build_kernels(scheduled, target, entry=entry)(args)
 
 
@@ -40,11 +41,13 @@ def build_kernels(
 ) -> Callable[[Sequence[Any]], list[vm.Array]]:
     """Build once for many calls: `build_kernels(mod, target)(args)` is `run_kernels`.
 
-    `timeout` is the seconds that a launch may take. With `use_gpu=False` the kernels run on the
+    `timeout` is the seconds that a launch may take. With `use_gpu=False` CUDA kernels run on the
     CPU, where more of their faults are caught, even if there is a GPU.
     """
-    lowered = lower(scheduled, target, ("cuda",))
+    lowered = lower(scheduled, target, ("cuda", "webgpu"))
     check_host_code(lowered)
+    if lowered.target.kind.name == "webgpu":
+        return UnderWgpu(lowered, entry, timeout)
     if use_gpu and has_gpu("The kernels run on the CPU"):
         return OnDevice(scheduled, lowered.target, entry, timeout)
     return _Emulated(lowered, entry, timeout)

@@ -294,7 +294,7 @@ def test_the_module_is_not_edited():
 
 
 def test_a_target_of_another_kind_is_refused():
-    with pytest.raises(ValueError, match="must be of kind cuda, not opencl"):
+    with pytest.raises(ValueError, match="must be of kind cuda or webgpu, not opencl"):
         run_kernels(module(double_kernel()), OPENCL, [ramp(50)])
 
 
