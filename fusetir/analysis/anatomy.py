@@ -21,7 +21,7 @@ from fusetir.analysis.accesses import (
     step,
 )
 from fusetir.analysis.attention import Attention, find_attention
-from fusetir.analysis.products import THINNEST_PRODUCT, Product, find_product
+from fusetir.analysis.products import THINNEST_PRODUCT, Product, find_products
 from fusetir.ir.index import Axis
 from fusetir.ir.kernel import Kernel, Store
 from fusetir.ir.node import derived, free_in
@@ -131,9 +131,14 @@ class Anatomy:
         return self.product_of(THINNEST_PRODUCT)
 
     def product_of(self, fewest_rows: int) -> Product | None:
-        if len(self.kernel.reductions) != 1 or self.why_not_shared or self.broadcasts:
-            return None
-        return find_product(self.kernel, fewest_rows)
+        found = self.products_of(fewest_rows) if len(self.kernel.reductions) == 1 else ()
+        return found[0] if found else None
+
+    def products_of(self, fewest_rows: int) -> tuple[Product, ...]:
+        """One product, or the two of a gated layer."""
+        if self.why_not_shared or self.broadcasts or self.is_chained:
+            return ()
+        return find_products(self.kernel, fewest_rows)
 
     @derived
     def attention(self) -> Attention | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusetir.analysis.accesses import bytes_touched, contiguous_run, in_memory_order, points
 from fusetir.analysis.casts import without_casts
@@ -66,9 +66,28 @@ def as_half(value: Value) -> Value | None:
     return next((v for v in (value, *arguments_of(value, "cast")) if v.dtype in HALF_TYPES), None)
 
 
-def find_product(kernel: Kernel, fewest_rows: int) -> Product | None:
-    """For a kernel whose stores all run over the rows of its one reduction."""
-    (reduction,) = kernel.reductions
+def find_products(kernel: Kernel, fewest_rows: int) -> tuple[Product, ...]:
+    """For a kernel whose stores all run over the rows of its reductions.
+
+    Two are found if they are one left operand times two right ones, as in a gated layer. Their
+    operands are then in terms of the same summed axes.
+    """
+    first, *others = kernel.reductions
+    if others[1:] or (product := _product(kernel, first, fewest_rows)) is None:
+        return ()
+    if not others:
+        return (product,)
+    (second,) = others
+    if (second.limits, second.inits) != (first.limits, first.inits) or second.is_ragged:
+        return ()
+    rename = Substitution(dict(zip(second.axes, first.axes, strict=True)))
+    rights = [factor for factor in map(rename, factors_of(second)) if factor is not product.left]
+    if len(rights) != 1 or rights[0].free != product.right.free:
+        return ()
+    return product, replace(product, reduction=second, right=rights[0])
+
+
+def _product(kernel: Kernel, reduction: Reduction, fewest_rows: int) -> Product | None:
     if not (factors := factors_of(reduction)):
         return None
     left, right = factors

@@ -6,6 +6,8 @@ from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, ClassVar, Generic, Protocol
 
+from tvm import tirx
+
 from fusetir.analysis.anatomy import Anatomy
 from fusetir.backends.functions import Body
 from fusetir.backends.measurements import Measurements
@@ -42,6 +44,8 @@ class TemplateBackend(Generic[AnyDevice]):
     is_gpu: ClassVar[bool]
     call_seconds: ClassVar[float]
     """The price of calling a function, whatever it does."""
+    row_counts: ClassVar[tuple[int, ...]] = (1, 8)
+    """Up to which a product with a symbolic number of rows may get a variant of its own."""
     runs_attention: bool
 
     def __init__(
@@ -64,6 +68,10 @@ class TemplateBackend(Generic[AnyDevice]):
     def write(self, launch: KernelLaunch, body: Body) -> Any:
         """The statement that carries out a launch."""
         raise NotImplementedError
+
+    def guarded(self, statement: Any, condition: Any) -> Any:
+        """A launch that the host makes only if `condition` holds."""
+        return tirx.IfThenElse(condition, statement, None)
 
     def enclosed(self, statement: Any, params: Sequence[Any]) -> Any:
         """A function's body, given all that it does."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -11,6 +12,7 @@ from tvm import s_tir, tirx
 from fusetir.backends.backend import TemplateBackend
 from fusetir.backends.functions import TEMPLATES_ATTRIBUTE, Body
 from fusetir.backends.template import KernelLaunch
+from fusetir.backends.variants import RowRange, Variant, variants_of
 from fusetir.ir.kernel import Kernel, Opaque, Step
 from fusetir.ir.values import Tensor
 from fusetir.partition.backend import Offer
@@ -30,6 +32,16 @@ class Schedule:
     """For each launch, what it was chosen from. The second launch of a split has none."""
     packings: tuple[Packing, ...] = ()
     """The parameters that callers must pass in another layout."""
+    variants: tuple[Variant, ...] = ()
+    """Of each step. Most have one, which is the step itself."""
+    ranges: tuple[RowRange | None, ...] = ()
+    """For each launch, when it is made, if it is not always."""
+
+    @property
+    def general_launches(self) -> list[KernelLaunch]:
+        """Those of one run, in which each product has many rows."""
+        pairs = itertools.zip_longest(self.launches, self.ranges)
+        return [launch for launch, when in pairs if when is None or when.most is None]
 
     @property
     def scratch(self) -> tuple[Tensor, ...]:
@@ -51,28 +63,34 @@ def plan_schedule(
     """
     parts = partition(program.steps, program.parameters, backend, plan)
     steps, packings = _packed(rounded_as_stored(parts.steps), backend, constants)
-    offers = [
-        backend.measurements.ranked(step, backend.offer(step)) if isinstance(step, Kernel) else None
-        for step in steps
-    ]
-    unlaunched = Schedule(program, replace(parts, steps=steps), (), (), packings)
+
+    def offer(kernel: Kernel) -> Offer:
+        return backend.measurements.ranked(kernel, backend.offer(kernel))
+
+    variants = [v for step in steps for v in variants_of(step, backend.row_counts, backend.offer)]
+    offers = [offer(each.step) if isinstance(each.step, Kernel) else None for each in variants]
+    unlaunched = Schedule(program, replace(parts, steps=steps), (), (), packings, tuple(variants))
     return with_offers(unlaunched, offers, backend)
 
 
 def with_offers(
     schedule: Schedule, offers: Sequence[Offer | None], backend: TemplateBackend[Any]
 ) -> Schedule:
-    """The schedule with the first candidate of each step's offer."""
+    """The schedule with the first candidate of each variant's offer."""
     launches: list[KernelLaunch] = []
     chosen_from: list[Offer | None] = []
-    for step, offer in zip(schedule.partition.steps, offers, strict=True):
-        if isinstance(step, Opaque):
+    ranges: list[RowRange | None] = []
+    for variant, offer in zip(schedule.variants, offers, strict=True):
+        if isinstance(step := variant.step, Opaque):
             launches.append(backend.as_written(step))
         elif offer is not None:
             launches += backend.launches(step, offer.best)
         chosen_from.append(offer)
         chosen_from += [None] * (len(launches) - len(chosen_from))
-    return replace(schedule, launches=tuple(launches), offers=tuple(chosen_from))
+        ranges += [variant.when] * (len(launches) - len(ranges))
+    return replace(
+        schedule, launches=tuple(launches), offers=tuple(chosen_from), ranges=tuple(ranges)
+    )
 
 
 def write_function(
@@ -84,6 +102,11 @@ def write_function(
     for packing in schedule.packings:
         body.declare(packing.packed, packing.source)
     launches = [backend.write(launch, body) for launch in schedule.launches]
+    for position, when in enumerate(schedule.ranges):
+        if when is not None:
+            launches[position] = backend.guarded(
+                launches[position], body.host.evaluate(when.condition)
+            )
     allocations = [] if takes_scratch else list(map(tirx.AllocBuffer, scratch))
     statements = [*schedule.program.checks, *allocations, *launches] or [tirx.Evaluate(0)]
     whole = backend.enclosed(tirx.stmt_seq(*statements), original.params[:])
@@ -92,7 +115,7 @@ def write_function(
     function = tirx.PrimFunc(
         params + (scratch if takes_scratch else []), root, attrs=original.attrs
     )
-    templates = [launch.family for launch in schedule.launches]
+    templates = [launch.family for launch in schedule.general_launches]
     return function.with_attr(
         {"s_tir": True, "tirx.is_scheduled": True, TEMPLATES_ATTRIBUTE: templates}
     )

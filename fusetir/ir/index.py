@@ -34,6 +34,12 @@ class Size(Node):
     var: Any
     is_extent: bool
     """Whether it is a tensor's extent, and so never negative."""
+    typical: int = TYPICAL_SIZE
+    """Less than usual if the module declares a lower upper bound. Nothing but speed rests on it."""
+
+    @staticmethod
+    def identity(fields: tuple[Any, ...]) -> Hashable:
+        return (*fields, TYPICAL_SIZE)[:3]
 
     @property
     def bounds(self) -> tuple[float, float]:
@@ -408,6 +414,8 @@ def _atom_extreme(atom: Node, *, highest: bool) -> Index | None:
 
 
 def _typical(atom: Node) -> int:
+    if isinstance(atom, Size):
+        return atom.typical
     if isinstance(atom, Quotient):
         return atom.dividend.typical // max(atom.divisor.typical, 1)
     return int(min(atom.bounds[1], TYPICAL_SIZE))

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 from typing import Any
 
-from fusetir.ir.index import Axis, Index, Size
+from fusetir.ir.index import TYPICAL_SIZE, Axis, Index, Size
 from fusetir.ir.kernel import Kernel
 from fusetir.ir.node import Node
 from fusetir.ir.reductions import Combiner, State
@@ -50,7 +50,7 @@ class _Numbering:
             case Const():
                 return Const.identity((part.value, part.dtype))
             case Size():
-                return part.is_extent
+                return part.is_extent if part.typical == TYPICAL_SIZE else (True, part.typical)
             case Parameter() | State():
                 return part.dtype
         has_name = isinstance(part, Tensor)

@@ -23,6 +23,7 @@ from fusetir.partition.attention import with_attention_joined
 from fusetir.partition.backend import Backend
 from fusetir.partition.epilogues import ends_of_epilogues, work_after_reductions
 from fusetir.partition.plans import INLINE, MERGE, START, Move, Plan, Recipe, follow
+from fusetir.partition.unpacking import is_linear_layer, unpacked_tensors
 from fusetir.report import Reason
 from fusetir.rewrites.fusing import can_merge, defines_whole_tensor, inline, merge, refined
 
@@ -100,6 +101,7 @@ class _Partitioner:
         self.outputs, self.backend = outputs, backend
         self.epilogue_ends = ends_of_epilogues(steps, outputs)
         self.after_reductions = work_after_reductions(steps)
+        self.unpacked = unpacked_tensors(steps)
         self.updated = updated
         self.steps: dict[int, Step] = {}
         self.kernels: dict[int, _Priced] = {}
@@ -128,7 +130,8 @@ class _Partitioner:
                 options = [option for option in options if len(option.placed) == 1]
             if must_exist or len(consumers) > 1:
                 options.append(self._hosted(position, alone, inlined))
-            best = min([*options, best], key=self._added_seconds)
+            may_store = must_exist or not self._unpacks_weights(tensor, inlined.values())
+            best = min([*options, best] if may_store else options, key=self._added_seconds)
             refusals = (each.refusal for each in inlined.values() if each.refusal)
             reason = next(refusals, reasons.SLOWER)
         self._apply(best)
@@ -166,6 +169,12 @@ class _Partitioner:
         if tensor in self.epilogue_ends:
             return reasons.EPILOGUE_END
         return None
+
+    def _unpacks_weights(self, tensor: Tensor, consumers: Collection[_Priced]) -> bool:
+        """Whether it is a quantised weight, and `consumers` are products that can unpack it."""
+        return tensor in self.unpacked and all(
+            each.refusal is None and is_linear_layer(each.kernel) for each in consumers
+        )
 
     def _inlined(self, stage: Kernel, position: int, reader: int, consumer: _Priced) -> _Priced:
         writers = (writer for tensor in stage.reads for writer in self.writers[tensor])

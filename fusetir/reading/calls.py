@@ -26,7 +26,8 @@ class KernelCall:
 
     call: Any
     is_in_a_branch: bool = False
-    """Known only for the calls that `uses_of_globals` finds."""
+    """Known only for the calls that `uses_of_globals` finds, as is `caller`."""
+    caller: Any = None
 
     @staticmethod
     def of(expr: Any) -> KernelCall | None:
@@ -95,12 +96,13 @@ def uses_of_globals(mod: Any) -> tuple[dict[Any, list[KernelCall]], set[Any]]:
     """The calls of each PrimFunc, and the functions that are also used in some other way."""
     calls: defaultdict[Any, list[KernelCall]] = defaultdict(list)
     used_otherwise: set[Any] = set()
-    expressions = _expressions(mod)
-    branches = (expr for expr in expressions if isinstance(expr, relax.If))
+    functions = (each for each in mod.functions.values() if isinstance(each, relax.Function))
+    expressions = [(expr, function) for function in functions for expr in subexpressions(function)]
+    branches = (expr for expr, _ in expressions if isinstance(expr, relax.If))
     in_branches = {expr for branch in branches for expr in subexpressions(branch)}
-    for expr in expressions:
+    for expr, function in expressions:
         if (call := KernelCall.of(expr)) is not None:
-            calls[call.callee].append(KernelCall(expr, expr in in_branches))
+            calls[call.callee].append(KernelCall(expr, expr in in_branches, function))
         elif isinstance(expr, ir.Call):
             used_otherwise.update(
                 e for e in (expr.op, *expr.args[:]) if isinstance(e, ir.GlobalVar)
@@ -109,11 +111,6 @@ def uses_of_globals(mod: Any) -> tuple[dict[Any, list[KernelCall]], set[Any]]:
             values = (binding.value for block in expr.blocks[:] for binding in block.bindings[:])
             used_otherwise.update(value for value in values if isinstance(value, ir.GlobalVar))
     return calls, used_otherwise
-
-
-def _expressions(mod: Any) -> list[Any]:
-    functions = (each for each in mod.functions.values() if isinstance(each, relax.Function))
-    return [each for function in functions for each in subexpressions(function)]
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from tvm import tirx
+
 from fusetir.analysis.anatomy import Anatomy
 from fusetir.backends.backend import TemplateBackend
 from fusetir.backends.functions import Body
@@ -23,6 +25,7 @@ from fusetir.report import Reason
 class GpuBackend(TemplateBackend[Device]):
     is_gpu = True
     call_seconds = CALL_SECONDS
+    row_counts = (1, 8, 16, 32, 128)
 
     def __init__(self, device: Device, templates: Sequence[type[Template]] = TEMPLATES) -> None:
         super().__init__(device, templates)
@@ -45,6 +48,11 @@ class GpuBackend(TemplateBackend[Device]):
 
     def write(self, launch: KernelLaunch, body: Body) -> Any:
         return write_launch(launch, body, self.device)
+
+    def guarded(self, statement: Any, condition: Any) -> Any:
+        # Or TVM would refuse to put a barrier under it.
+        invariant = tirx.call_intrin("bool", "tirx.tvm_thread_invariant", condition)
+        return super().guarded(statement, invariant)
 
     def enclosed(self, statement: Any, params: Sequence[Any]) -> Any:
         return with_wide_scalars(statement, params)

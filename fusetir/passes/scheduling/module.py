@@ -27,6 +27,7 @@ from fusetir.passes.scheduling.constants import PackedConstants, constant_parame
 from fusetir.passes.scheduling.identifiers import with_identifiers
 from fusetir.passes.scheduling.numbers import with_rounding_decided
 from fusetir.passes.scheduling.selection import needs_schedule, read_for_cpu, read_for_gpu
+from fusetir.reading.bounds import with_bounds_of_callers
 from fusetir.reading.calls import KernelCall, Redirection, redirected, uses_of_globals
 from fusetir.reading.functions import Program
 from fusetir.reading.opaque import binds_threads
@@ -83,6 +84,7 @@ def plan_module(
     for var, function in sorted(mod.functions.items(), key=lambda item: item[0].name_hint):
         if not needs_schedule(function, calls[var], on_gpu=backend.is_gpu):
             continue
+        function = with_bounds_of_callers(function, calls[var])
         if backend.is_gpu:
             programs[var] = read_for_gpu(var.name_hint, function, calls[var])
         elif isinstance(program := read_for_cpu(function, calls[var]), Program):

@@ -1,0 +1,84 @@
+"""Several kernels for one matrix product with a symbolic number of rows. The host picks one.
+
+One row wants a kernel that streams the weights, and a thousand want large tiles. So the product is
+priced again with its rows cut off at each of a few counts:
+
+    if rows == 1: ...        if 2 <= rows <= 16: ...        if 17 <= rows: ...
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from fusetir.analysis.anatomy import Anatomy
+from fusetir.ir.index import Axis, Index, unflatten, volume
+from fusetir.ir.kernel import Kernel, Step
+from fusetir.ir.node import Substitution
+from fusetir.ir.values import TRUE, Value, all_of, at_least, below, least
+from fusetir.partition.backend import Offer
+
+LEAST_GAIN = 1.1
+"""By which a variant must beat the next larger one, for the time that it takes to compile."""
+
+
+@dataclass(frozen=True)
+class RowRange:
+    """When a variant runs."""
+
+    rows: Index
+    fewest: int
+    most: int | None
+
+    @property
+    def condition(self) -> Value:
+        is_within = TRUE if self.most is None else below(self.rows, self.most + 1)
+        return all_of([at_least(self.rows, self.fewest), is_within])
+
+
+@dataclass(frozen=True)
+class Variant:
+    step: Step
+    when: RowRange | None = None
+    """None for a step that has no other variant."""
+
+
+def variants_of(
+    step: Step, row_counts: Sequence[int], offer: Callable[[Kernel], Offer]
+) -> list[Variant]:
+    """For the fewest rows first. The last is `step` itself, and takes any number of them."""
+    if not isinstance(step, Kernel) or not (axes := _open_rows(step)):
+        return [Variant(step)]
+    rows = volume(axes)
+    kernels: dict[int | None, Kernel] = {None: step}
+    larger = offer(step).best
+    for count in sorted((n for n in row_counts if n < rows.typical), reverse=True):
+        thin = _with_rows_cut_off(step, axes, count)
+        prices = {str(each): each.seconds for each in offer(thin).candidates}
+        if str(larger) not in prices or prices[str(larger)] > LEAST_GAIN * offer(thin).best.seconds:
+            kernels[count], larger = thin, offer(thin).best
+    if len(kernels) == 1:
+        return [Variant(step)]
+    variants, fewest = [], 1
+    for most, kernel in reversed(kernels.items()):
+        variants.append(Variant(kernel, RowRange(rows, fewest, most)))
+        fewest = (most or 0) + 1
+    return variants
+
+
+def _open_rows(kernel: Kernel) -> tuple[Axis, ...]:
+    """The axes of one side of a product, if they alone have symbolic sizes."""
+    products = Anatomy(kernel).products_of(fewest_rows=1)
+    sides = (products[0].rows, products[0].columns) if products else ()
+    open_sides = [side for side in sides if volume(side).constant is None]
+    return open_sides[0] if len(open_sides) == 1 else ()
+
+
+def _with_rows_cut_off(kernel: Kernel, axes: tuple[Axis, ...], count: int) -> Kernel:
+    """The same kernel, wherever `axes` span from 1 to `count` points."""
+    row = () if count == 1 else (Axis.fresh(least(volume(axes), Index.of(count))),)
+    point = unflatten(row[0].index, axes) if row else dict.fromkeys(axes, Index.of(0))
+    moved = kernel.mapped(Substitution(point)).stores
+    return Kernel(
+        tuple(replace(s, axes=(*row, *(a for a in s.axes if a not in axes))) for s in moved)
+    )

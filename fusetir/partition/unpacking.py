@@ -1,0 +1,52 @@
+"""Finds the tensors that are quantised weights, written out at several times their size.
+
+Storing one would undo what quantising is for, so a product always computes it in its own loads.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusetir.analysis.anatomy import Anatomy
+from fusetir.ir.dtypes import is_float
+from fusetir.ir.kernel import Kernel, Step
+from fusetir.ir.values import Tensor
+
+LEAST_GROWTH = 1.5
+"""Of the bytes. 8-bit codes with a scale and a zero point for every 16 grow by 1.6."""
+MOST_CODES_IN_A_WORD = 32
+"""A tensor that grows by more is broadcast, as a mask is, or holds the indices of a gather."""
+
+
+def unpacked_tensors(steps: Sequence[Step]) -> set[Tensor]:
+    """Each result of elementwise work that is far larger than the codes that it comes from."""
+    sources: dict[Tensor, frozenset[Tensor]] = {}
+    found = set()
+    for step in steps:
+        if not isinstance(step, Kernel) or step.reductions or len(step.stores) > 1:
+            continue
+        (result,) = step.writes
+        roots = frozenset().union(*(sources.get(tensor, {tensor}) for tensor in step.reads))
+        sources[result] = roots
+        has_grown = _bytes(result) >= LEAST_GROWTH * sum(map(_bytes, roots))
+        if has_grown and any(holds_codes(root.dtype) and _fills(root, result) for root in roots):
+            found.add(result)
+    return found
+
+
+def is_linear_layer(kernel: Kernel) -> bool:
+    """Whether it is a matrix product. A convolution's weights are too small to matter."""
+    products = Anatomy(kernel).products_of(fewest_rows=1)
+    return bool(products) and len(products[0].reduction.axes) == 1
+
+
+def holds_codes(dtype: str) -> bool:
+    return "8" in dtype if is_float(dtype) else "int" in dtype and "64" not in dtype
+
+
+def _fills(codes: Tensor, result: Tensor) -> bool:
+    return codes.size.typical * MOST_CODES_IN_A_WORD >= result.size.typical
+
+
+def _bytes(tensor: Tensor) -> int:
+    return tensor.size.typical * tensor.itemsize
