@@ -20,13 +20,16 @@ class Store:
     target: Load
     value: Value
     condition: Value = TRUE
+    is_trusted: bool = False
+    """Whether the indices come from data, and only a block's word says that no two points meet."""
 
     @derived
     def size(self) -> Index:
         return volume(self.axes)
 
     def mapped(self, change: Callable[[Any], Any]) -> Store:
-        return Store(self.axes, change(self.target), change(self.value), change(self.condition))
+        target, value, condition = map(change, (self.target, self.value, self.condition))
+        return Store(self.axes, target, value, condition, self.is_trusted)
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,11 @@ class Kernel:
     @derived
     def writes(self) -> tuple[Tensor, ...]:
         return tuple({store.target.tensor.base: None for store in self.stores})
+
+    @property
+    def trusted(self) -> tuple[Tensor, ...]:
+        """The tensors that it writes in parallel without a proof."""
+        return tuple({store.target.tensor.base: None for store in self.stores if store.is_trusted})
 
     @property
     def is_free_of_races(self) -> bool:

@@ -75,6 +75,8 @@ class _KernelPrinter:
                 line = f"{self._text(store.target)} = {self._text(store.value)}"
                 if store.condition is not TRUE:
                     line = f"if {self._text(store.condition)}: {line}"
+                if store.is_trusted:
+                    line += "  # trusted"
                 yield from (f"  {each}" for each in (*self._definitions, line))
                 self._definitions.clear()
 

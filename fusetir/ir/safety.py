@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from fusetir.ir.dtypes import is_float
 from fusetir.ir.index import Index
 from fusetir.ir.node import Node, walk
 from fusetir.ir.reductions import unconditional
-from fusetir.ir.values import DIVISIONS, TRUE, Choose, Const, Load, Op, Value, apply, choose
+from fusetir.ir.values import DIVISIONS, FALSE, TRUE, Choose, Const, Load, Op, Value, apply, choose
 
 
 def branch(condition: Value, then: Value, otherwise: Value) -> Value:
@@ -16,6 +16,14 @@ def branch(condition: Value, then: Value, otherwise: Value) -> Value:
     if may_fault([then, otherwise], given=condition):
         return choose(condition, then, otherwise)
     return apply("select", condition, then, otherwise)
+
+
+def in_turn(conditions: Sequence[Value]) -> Value:
+    """Whether all hold, with each evaluated only if those before it do."""
+    result: Value = TRUE
+    for condition in reversed(conditions):
+        result = condition if result is TRUE else choose(condition, result, FALSE)
+    return result
 
 
 def may_fault(values: Iterable[Value], given: Value | None = None) -> bool:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from tvm import ir, tirx
@@ -29,6 +31,7 @@ from fusetir.ir.values import (
     choose,
     declared_as,
 )
+from fusetir.reading.distinctness import never_meet
 
 _BINARY_NAMES = {node: name for name, node in BINARY.items()}
 _IF_THEN_ELSE = "prim.if_then_else"
@@ -39,19 +42,43 @@ class Unreadable(Exception):
     """TIR that no stage can express. The message completes "it ..."."""
 
 
+@dataclass(frozen=True)
+class Write:
+    """What straight-line code leaves in one element, where `condition` holds."""
+
+    value: Value
+    condition: Value
+    declared_spatial: frozenset[Node]
+    """The axes that the blocks round it say are spatial."""
+
+
 class ExpressionReader:
     """Reads expressions, given what their buffers and variables stand for."""
 
     def __init__(self, tensors: dict[Any, Tensor], variables: Mapping[Any, Value]) -> None:
         self.tensors = tensors
         self.variables = dict(variables)
-        self.stored: dict[Load, Value] = {}
+        self.private: dict[Any, tuple[Tensor, tuple[Index, ...]]] = {}
+        """For a buffer that is allocated inside loops, a tensor and this iteration's part of it."""
+        self.declared_spatial: frozenset[Node] = frozenset()
+        self.stored: dict[Load, Write] = {}
         """What the statements before this one, in the same iteration, have written."""
+
+    def copy(self) -> ExpressionReader:
+        """For an inner scope."""
+        inner = copy.copy(self)
+        inner.variables, inner.private, inner.stored = dict(self.variables), dict(self.private), {}
+        return inner
 
     def declare_temporary(self, buffer: Any) -> None:
         """As a compact tensor: whatever layout the buffer asks for, nothing outside sees it."""
         shape = tuple(map(self.index, buffer.shape[:]))
         self.tensors[buffer] = Tensor(buffer.name, shape, str(buffer.dtype))
+
+    def declare_registers(self, buffer: Any) -> None:
+        """For a buffer of one iteration's own, which every load must find among what is stored."""
+        shape = tuple(map(self.index, buffer.shape[:]))
+        self.private[buffer] = Tensor(buffer.name, shape, str(buffer.dtype), "local"), ()
 
     def index(self, expr: Any) -> Index:
         if isinstance(expr, tirx.IntImm):
@@ -60,6 +87,9 @@ class ExpressionReader:
         return Index.of(value if value.dtype in INDEX_TYPES else _cast(value, "int64"))
 
     def element(self, buffer: Any, indices: Any) -> Load:
+        if buffer in self.private:
+            tensor, iteration = self.private[buffer]
+            return Load(tensor, (*iteration, *map(self.index, indices[:])))
         if buffer not in self.tensors:
             raise Unreadable(f"uses '{buffer.name}', a view of another buffer")
         return Load(self.tensors[buffer], tuple(map(self.index, indices[:])))
@@ -91,10 +121,16 @@ class ExpressionReader:
         raise Unreadable(f"holds a {kind.__name__} that is not a plain scalar")
 
     def _load(self, load: Load) -> Value:
-        if load in self.stored:
-            return self.stored[load]
-        if any(target.tensor is load.tensor for target in self.stored):
-            raise Unreadable(f"reads '{load.tensor.name}' after writing another element of it")
+        name, is_register = load.tensor.name, load.tensor.scope == "local"
+        others = (t for t in self.stored if t.tensor is load.tensor and t is not load)
+        if not all(never_meet(target, load) for target in others):
+            raise Unreadable(f"reads '{name}' after writing another element of it")
+        if (write := self.stored.get(load)) is not None:
+            return choose(
+                write.condition, write.value, Const(0, load.dtype) if is_register else load
+            )
+        if is_register:
+            raise Unreadable(f"reads an element of '{name}' that it may not have written")
         return load
 
     def _call(self, call: Any) -> Value:

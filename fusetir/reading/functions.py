@@ -9,12 +9,12 @@ from typing import Any
 from tvm import ir, s_tir, tirx
 
 from fusetir.ir.index import Index, Size
-from fusetir.ir.kernel import Kernel, Step
+from fusetir.ir.kernel import Step
 from fusetir.ir.node import derived
 from fusetir.ir.tir import INDEX_TYPES, dtype_of, find
 from fusetir.ir.values import FromIndex, Parameter, Tensor, Value
+from fusetir.reading.distribution import read_nest
 from fusetir.reading.expressions import ExpressionReader, Unreadable
-from fusetir.reading.nests import read_nest
 from fusetir.reading.opaque import allocations, binds_threads, read_opaque
 
 
@@ -110,9 +110,7 @@ def read_body(body: Any, reader: ExpressionReader) -> tuple[tuple[Step, ...], tu
             break
         else:
             try:
-                steps += _stages(
-                    read_nest(statement, ExpressionReader(reader.tensors, reader.variables))
-                )
+                steps += read_nest(statement, reader)
             except Unreadable as reason:
                 if find(statement, tirx.Return):
                     steps.append(read_opaque(statements[position:], reader, "may return early"))
@@ -145,10 +143,3 @@ def _only_encloses(realize: Any) -> bool:
     block = realize.block
     always = isinstance(realize.predicate, tirx.IntImm) and realize.predicate.value
     return bool(always and not block.iter_vars and not block.match_buffers and block.init is None)
-
-
-def _stages(kernel: Kernel) -> list[Kernel]:
-    """One stage for each store, unless the stores must all read before any writes."""
-    if set(kernel.reads) & set(kernel.writes):
-        return [kernel]
-    return [Kernel((store,)) for store in kernel.stores]

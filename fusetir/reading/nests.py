@@ -1,217 +1,181 @@
-"""Reads one loop nest as a stage, proving from its accesses that it is parallel.
+"""Reads the innermost statements of a loop nest as stages, proving that they are parallel.
 
-What a block declares about its axes and regions is not trusted, and need not be there: an axis is
-spatial if the stores move with it and never meet, and reducing if they stay put.
+An axis is spatial if the stores move with it and never meet, and reducing if they stay put. What a
+block declares about its axes need not be there, and counts only where the indices come from data.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+import itertools
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
-
-from tvm import s_tir, tirx
 
 from fusetir.ir.index import Axis, Index
 from fusetir.ir.kernel import Kernel, Store
-from fusetir.ir.node import Substitution, free_in
-from fusetir.ir.safety import branch, is_in_bounds
-from fusetir.ir.tir import dtype_of
-from fusetir.ir.values import (
-    FALSE,
-    TRUE,
-    FromIndex,
-    Load,
-    Value,
-    choose,
-    conjuncts,
-    loads_in,
-)
-from fusetir.reading.expressions import ExpressionReader, Unreadable
+from fusetir.ir.node import free_in
+from fusetir.ir.safety import in_turn, is_in_bounds, may_fault
+from fusetir.ir.values import TRUE, Load, Value, apply, choose, loads_in
+from fusetir.reading.distinctness import determined_by, never_meet
+from fusetir.reading.expressions import ExpressionReader, Unreadable, Write
 from fusetir.reading.folds import fold
+from fusetir.reading.loops import Nest
+from fusetir.reading.overwrites import by_last_writer
+from fusetir.reading.positions import element_of
+from fusetir.reading.statements import execute
+from fusetir.reading.windows import with_whole_axes
 
-_LONGEST_LOOP = 2**31 - 1
-
-
-@dataclass
-class _Nest:
-    """What encloses the innermost statements."""
-
-    loops: dict[Axis, Index] = field(default_factory=dict)
-    """Each axis, outermost first, with where its loop stops."""
-    conditions: list[Value] = field(default_factory=list)
-    inits: dict[Load, Value] = field(default_factory=dict)
-    restarts_with: Sequence[Axis] = ()
-    """The axes whose every step runs the init again."""
-    conditions_of_init: int | None = None
-    """How many of the conditions enclose the init, if there is one."""
+Writes = Mapping[Load, Write]
 
 
-def read_nest(statement: Any, reader: ExpressionReader) -> Kernel:
-    """The stage that `statement` computes. It has no stores if it does nothing."""
-    nest = _Nest()
-    while (inner := _enter(statement, nest, reader)) is not None:
-        statement = inner
-    updates = _execute(statement, reader)
-    moving = free_in(updates)
+def read_innermost(statement: Any, nest: Nest, reader: ExpressionReader) -> list[Kernel]:
+    """The stages that `statement` computes when `nest` encloses it."""
+    nest, writes = with_whole_axes(*_with_common_condition(nest, execute(statement, reader)))
+    moving = free_in(writes)
     spatial = tuple(axis for axis in nest.loops if axis in moving)
-    reducing = {a: n for a, n in nest.loops.items() if a not in moving and n.constant != 1}
-    if not updates or any(axis.extent.constant == 0 for axis in spatial):
-        return Kernel(())
-    _check_parallel(nest, updates, spatial, reducing)
+    if not writes or any(axis.extent.constant == 0 for axis in spatial):
+        return []
+    _check_regular(nest, writes, spatial)
+    is_trusted = _is_taken_on_trust(writes, spatial)
 
-    each_step, whole = _divide_conditions(nest, reducing)
-    if each_step is not TRUE and not all(map(is_in_bounds, updates)):
-        raise Unreadable("guards its store by a condition on a reduced axis")
-    if reducing or nest.inits:
-        updates = fold(updates, nest.inits, reducing, each_step)
-    kernel = Kernel(tuple(Store(spatial, *update, whole) for update in updates.items()))
+    still = [axis for axis, stop in nest.loops.items() if axis not in moving and stop.constant != 1]
+    overwriting = _overwriting_axes(nest, writes, still)
+    reducing = {axis: nest.loops[axis] for axis in still if axis not in overwriting}
+    stores = [
+        Store(spatial, target, value, condition, is_trusted)
+        for target, value, condition in _results(nest, writes, reducing, is_final=not overwriting)
+    ]
+    if overwriting:
+        return [stage for store in stores for stage in by_last_writer(store, overwriting)]
+    kernel = Kernel(tuple(stores))
     if not kernel.is_free_of_races:
-        raise Unreadable("reads elements that other iterations write")
-    return kernel
+        return _reading_first(kernel, writes)
+    return _stages(kernel)
 
 
-def _enter(statement: Any, nest: _Nest, reader: ExpressionReader) -> Any | None:
-    """Note a statement that only encloses another, and return that other."""
-    if isinstance(statement, tirx.For):
-        _enter_loop(statement, nest, reader)
-        return statement.body
-    if isinstance(statement, s_tir.SBlockRealize):
-        _enter_block(statement, nest, reader)
-        return statement.block.body
-    if isinstance(statement, tirx.IfThenElse) and statement.else_case is None:
-        nest.conditions += conjuncts(reader.value(statement.condition))
-        return statement.then_case
-    if isinstance(statement, tirx.AttrStmt):
-        return statement.body
-    return None
+def _with_common_condition(nest: Nest, writes: Writes) -> tuple[Nest, Writes]:
+    """With a condition that all the writes share as the nest's innermost."""
+    conditions = {write.condition for write in writes.values()}
+    if len(conditions) != 1 or TRUE in conditions:
+        return nest, writes
+    unconditional = {target: replace(write, condition=TRUE) for target, write in writes.items()}
+    return replace(nest, conditions=[*nest.conditions, *conditions]), unconditional
 
 
-def _enter_loop(loop: Any, nest: _Nest, reader: ExpressionReader) -> None:
-    if loop.step is not None and reader.index(loop.step).constant != 1:
-        raise Unreadable("has a loop with a step")
-    stop = reader.index(loop.extent)
-    if stop.free:
-        axis = Axis.fresh(int(max(min(stop.bounds[1], _LONGEST_LOOP), 2)))
-    else:
-        axis = Axis.fresh(0 if stop.bounds[1] < 0 else stop)
-        stop = axis.extent
-    start = reader.index(loop.min)
-    if any(loads_in([start, stop])) and not stop.free and stop.constant is None:
-        raise Unreadable("takes a loop's length from memory")
-    nest.loops[axis] = stop
-    reader.variables[loop.loop_var] = FromIndex(start + axis, dtype_of(loop.loop_var))
-
-
-def _enter_block(realize: Any, nest: _Nest, reader: ExpressionReader) -> None:
-    block = realize.block
-    if block.alloc_buffers or block.match_buffers:
-        raise Unreadable("declares buffers inside a loop or over part of another")
-    nest.conditions += conjuncts(reader.value(realize.predicate))
-    from_first_step = []
-    for iterator, binding in zip(block.iter_vars[:], realize.iter_values[:], strict=True):
-        position = reader.index(binding)
-        reader.variables[iterator.var] = FromIndex(position, dtype_of(iterator.var))
-        if block.init is not None and iterator.iter_type == tirx.IterVar.CommReduce:
-            from_first_step.append(position - reader.index(iterator.dom.min))
-    if block.init is None:
-        return
-    # TVM runs the init wherever all reducing iterators are at their start.
-    counted = [axis for axis in nest.loops if any(axis in i.free for i in from_first_step)]
-    at_start = Substitution(dict.fromkeys(counted, Index.of(0)))
-    if nest.inits or any(at_start(position).constant != 0 for position in from_first_step):
-        raise Unreadable("does not run its init first")
-    if not _tells_apart(from_first_step, counted):
-        raise Unreadable("may run its init more than once")
-    nest.inits = _execute(block.init, reader)
-    nest.restarts_with = [axis for axis in nest.loops if axis not in counted]
-    nest.conditions_of_init = len(nest.conditions)
-
-
-def _execute(statement: Any, reader: ExpressionReader) -> dict[Load, Value]:
-    """What straight-line code leaves in each element that it writes."""
-    _run(statement, reader)
-    stored, reader.stored = reader.stored, {}
-    return stored
-
-
-def _run(statement: Any, reader: ExpressionReader) -> None:
-    if isinstance(statement, tirx.BufferStore):
-        value = reader.value(statement.value)
-        reader.stored[reader.element(statement.buffer, statement.indices)] = value
-    elif isinstance(statement, tirx.SeqStmt):
-        for part in statement.seq[:]:
-            _run(part, reader)
-    elif isinstance(statement, tirx.Bind):
-        reader.variables[statement.var] = reader.value(statement.value)
-    elif isinstance(statement, tirx.IfThenElse):
-        _run_branches(statement, reader)
-    elif isinstance(statement, tirx.Evaluate):
-        reader.value(statement.value)
-    else:
-        raise Unreadable(f"has a {type(statement).__name__} among its statements")
-
-
-def _run_branches(statement: Any, reader: ExpressionReader) -> None:
-    condition, before = reader.value(statement.condition), reader.stored
-    outcomes = []
-    for case in statement.then_case, statement.else_case:
-        reader.stored = dict(before)
-        outcomes.append(reader.stored if case is None else _execute(case, reader))
-    then, otherwise = outcomes
-    if then.keys() != otherwise.keys():
-        raise Unreadable("writes different elements in the branches of an if")
-    reader.stored = {target: branch(condition, then[target], otherwise[target]) for target in then}
-
-
-def _check_parallel(
-    nest: _Nest, updates: dict[Load, Value], spatial: Sequence[Axis], reducing: Iterable[Axis]
-) -> None:
-    if any(nest.loops[axis] is not axis.extent for axis in spatial):
+def _check_regular(nest: Nest, writes: Writes, spatial: Sequence[Axis]) -> None:
+    if any(map(nest.is_ragged, spatial)):
         raise Unreadable("has a loop whose length depends on another")
-    if len({target.tensor for target in updates}) < len(updates):
-        raise Unreadable("writes several elements of one buffer in an iteration")
-    for target in updates:
-        if not _tells_apart([*target.indices, target.offset], spatial):
+    for one, other in itertools.combinations(writes, 2):
+        if one.tensor is other.tensor and not never_meet(one, other):
+            raise Unreadable("writes several elements of one buffer in an iteration")
+    if nest.inits and (nest.inits.keys() != writes.keys() or set(spatial) - {*nest.restarts_with}):
+        raise Unreadable("does not run its init once for each element")
+
+
+def _is_taken_on_trust(writes: Writes, spatial: Sequence[Axis]) -> bool:
+    """Whether only the blocks' word keeps the iterations apart. Raises if not even that does."""
+    is_trusted = False
+    for target, write in writes.items():
+        unproved = set(spatial) - determined_by([*target.indices, target.offset])
+        through_data = free_in(index for index in target.indices if index.reads_memory)
+        if not unproved <= through_data & write.declared_spatial:
             raise Unreadable(f"may write one element of '{target.tensor.name}' twice")
-    if nest.inits:
-        restarting = {axis for axis in nest.restarts_with if axis.extent.constant != 1}
-        if nest.inits.keys() != updates.keys() or restarting != set(spatial):
-            raise Unreadable("does not run its init once for each element")
+        is_trusted |= bool(unproved)
+    return is_trusted
 
 
-def _divide_conditions(nest: _Nest, reducing: Iterable[Axis]) -> tuple[Value, Value]:
+def _overwriting_axes(nest: Nest, writes: Writes, still: Sequence[Axis]) -> list[Axis]:
+    """Those along which a condition picks the steps that write, each over what was there."""
+    restarting = [axis for axis in still if axis in nest.restarts_with]
+    axes = restarting if nest.inits else list(still)
+    conditions = [*nest.conditions, *(write.condition for write in writes.values())]
+    picking = free_in(conditions[: nest.conditions_of_init]).intersection(axes)
+    if picking and not any(map(nest.is_ragged, axes)):
+        values = [write.value for write in writes.values()]
+        loads = [*loads_in([*conditions, *nest.inits.values(), *_indices_of(writes)])]
+        loads += (load for load in loads_in(values) if load not in nest.inits)
+        if not _reads_any(loads, writes):
+            return axes
+    if restarting:
+        raise Unreadable("does not run its init once for each element")
+    return []
+
+
+def _indices_of(accesses: Iterable[Load]) -> list[Index]:
+    return [index for access in accesses for index in access.indices]
+
+
+def _results(
+    nest: Nest, writes: Writes, reducing: Mapping[Axis, Index], *, is_final: bool
+) -> list[tuple[Load, Value, Value]]:
+    """Each target, with what it holds after the reducing loops and where it is written at all."""
+    each_step, whole = _divide_conditions(nest, writes, reducing)
+    if not reducing and not nest.inits:
+        return [(target, w.value, in_turn([whole, w.condition])) for target, w in writes.items()]
+    in_bounds = all(map(is_in_bounds, writes))
+    is_guarded = each_step is not TRUE or any(w.condition is not TRUE for w in writes.values())
+    if is_guarded and not in_bounds:
+        raise Unreadable("guards its store by a condition on a reduced axis")
+    updates = {target: choose(w.condition, w.value, target) for target, w in writes.items()}
+    may_run_anywhere = in_bounds and not may_fault([*nest.inits.values(), *reducing.values()])
+    if is_final and whole.reads_memory and may_run_anywhere:
+        # Threads share a reduction only if its result is always stored.
+        results = fold(updates, nest.inits, reducing, in_turn([whole, each_step]))
+        return [(t, apply("select", whole, value, t), TRUE) for t, value in results.items()]
+    return [(*result, whole) for result in fold(updates, nest.inits, reducing, each_step).items()]
+
+
+def _divide_conditions(
+    nest: Nest, writes: Writes, reducing: Collection[Axis]
+) -> tuple[Value, Value]:
     """The condition of each step of the reduction, and that of the store as a whole."""
-    each_step: Value = TRUE
-    whole: Value = TRUE
-    for depth, condition in reversed(list(enumerate(nest.conditions))):
+    each_step, whole = list[Value](), list[Value]()
+    for depth, condition in enumerate(nest.conditions):
         after_init = nest.conditions_of_init is not None and depth >= nest.conditions_of_init
-        repeats = reducing and (any(loads_in([condition])) or condition.free & set(reducing))
-        if after_init or repeats:
-            each_step = condition if each_step is TRUE else choose(condition, each_step, FALSE)
-        else:
-            whole = condition if whole is TRUE else choose(condition, whole, FALSE)
-    return each_step, whole
+        may_change = bool(reducing) and _reads_any(loads_in([condition]), writes)
+        if may_change and nest.inits and not after_init:
+            raise Unreadable("guards its init by what it writes")
+        repeats = may_change or not condition.free.isdisjoint(reducing)
+        # It may be safe to evaluate only after one that repeats.
+        is_guarded = bool(each_step) and not nest.inits and may_fault([condition])
+        (each_step if after_init or repeats or is_guarded else whole).append(condition)
+    return in_turn(each_step), in_turn(whole)
 
 
-def _tells_apart(indices: Iterable[Index], axes: Iterable[Axis]) -> bool:
-    """Whether the values of `indices` determine the values of `axes`."""
-    determined = free_in(index for index in indices if _is_one_to_one(index))
-    return all(axis in determined or axis.extent.constant == 1 for axis in axes)
+def _reads_any(loads: Iterable[Load], targets: Iterable[Load]) -> bool:
+    return not {load.tensor for load in loads}.isdisjoint(target.tensor for target in targets)
 
 
-def _is_one_to_one(index: Index) -> bool:
-    """Whether it is linear in its axes, each of which steps past all the smaller ones together."""
-    axes = [atom for atom in index.children if atom.free]
-    strides = []
-    for axis in axes:
-        stride = index.stride(axis)
-        if not isinstance(axis, Axis) or stride.free:
-            return False
-        strides.append((stride if stride.is_nonnegative else -stride, axis.extent))
-    reach = Index.of(0)
-    for stride, extent in sorted(strides, key=lambda pair: pair[0].typical):
-        if not (stride - reach - 1).is_nonnegative:
-            return False
-        reach += stride * (extent - 1)
-    return True
+def _reading_first(kernel: Kernel, writes: Writes) -> list[Kernel]:
+    """For a copy within one tensor, between places that data names: all reads, then all writes."""
+    targets = [store.target for store in kernel.stores]
+    guards = [*(store.condition for store in kernel.stores), *_indices_of(targets)]
+    is_declared = all(write.declared_spatial.issuperset(kernel.axes) for write in writes.values())
+    rivals = ((load, t) for load in kernel.loads for t in targets if load.tensor is t.tensor)
+    if (
+        not is_declared
+        or _reads_any(loads_in(guards), targets)
+        or not all(itertools.starmap(_only_data_could_join, rivals))
+    ):
+        raise Unreadable("reads elements that other iterations write")
+    reading, writing = [], []
+    for store in kernel.stores:
+        element = element_of("held", store.axes, store.target.dtype)
+        reading.append(replace(store, target=element, is_trusted=False))
+        writing.append(replace(store, value=element, is_trusted=True))
+    return [Kernel(tuple(reading)), Kernel(tuple(writing))]
+
+
+def _only_data_could_join(load: Load, target: Load) -> bool:
+    """Whether the indices in which they differ come from tensors or from scalar arguments."""
+    pairs = zip(load.indices, target.indices, strict=True)
+    differing = [pair for pair in pairs if pair[0] is not pair[1]]
+    return all(not free_in(pair) or any(i.reads_memory for i in pair) for pair in differing)
+
+
+def _stages(kernel: Kernel) -> list[Kernel]:
+    """One stage for each store, unless they must read before any writes, or none can be inlined."""
+    is_irregular = all(store.is_trusted or store.condition is not TRUE for store in kernel.stores)
+    if is_irregular or set(kernel.reads) & set(kernel.writes):
+        return [kernel]
+    return [Kernel((store,)) for store in kernel.stores]

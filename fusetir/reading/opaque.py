@@ -51,8 +51,7 @@ def read_opaque(
         return Opaque(statement, *_accesses(statement, reader), reason, is_launch=True)
     local = {}
     for buffer in allocations(statement):
-        elements = math.prod(getattr(n, "value", math.inf) for n in buffer.shape[:])
-        if not 0 < elements <= LARGEST_LOCAL_BUFFER:
+        if not is_small(buffer):
             reader.declare_temporary(buffer)
             in_order = True
         else:
@@ -64,6 +63,12 @@ def read_opaque(
     parallel = {loop.loop_var: Axis.fresh(reader.index(loop.extent)) for loop in loops}
     body = loops[-1].body if loops else statement
     return Opaque(body, *_accesses(statement, reader), reason, parallel)
+
+
+def is_small(buffer: Any) -> bool:
+    """Whether a thread can keep it on its own stack."""
+    elements = math.prod(getattr(n, "value", math.inf) for n in buffer.shape[:])
+    return 0 < elements <= LARGEST_LOCAL_BUFFER
 
 
 def binds_threads(statement: Any) -> bool:

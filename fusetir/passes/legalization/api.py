@@ -13,12 +13,13 @@ def legalize() -> Any:
     """TVM's LegalizeOps, with its wrong values mended from TVM 0.27 on."""
     if not SUPPORTS_KERNELS:
         return relax.transform.LegalizeOps()
-    from fusetir.passes.legalization import identities, norms, precision, zeros
+    from fusetir.passes.legalization import identities, norms, precision, unbinding, zeros
 
     operators = relax.transform.LegalizeOps(
         precision.LEGALIZERS | norms.LEGALIZERS | zeros.LEGALIZERS
     )
-    return Sequential([operators, identities.StartFromIdentities()], name="Legalize")
+    repairs = [unbinding.UnbindOuterLoops(), identities.StartFromIdentities()]
+    return Sequential([operators, *repairs], name="Legalize")
 
 
 class LegalizeForGPU(Pass):

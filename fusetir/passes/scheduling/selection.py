@@ -14,6 +14,7 @@ from fusetir.ir.kernel import Kernel, Opaque
 from fusetir.ir.tir import find
 from fusetir.ir.values import Value
 from fusetir.passes.legalization.identities import with_true_identities
+from fusetir.passes.legalization.unbinding import with_outer_loops_unbound
 from fusetir.queries import is_gpu
 from fusetir.reading.calls import KernelCall
 from fusetir.reading.functions import Program, is_scheduled, read_function, read_in_order
@@ -34,7 +35,7 @@ def needs_schedule(function: Any, calls: Sequence[KernelCall] = (), *, on_gpu: b
     )
     if returns_a_value or (calls and all(call.is_elsewhere(on_gpu) for call in calls)):
         return False
-    return not is_scheduled(function.body)
+    return not is_scheduled(with_outer_loops_unbound(function).body)
 
 
 def read_for_gpu(name: str, function: Any, calls: Sequence[KernelCall]) -> Program:
@@ -43,14 +44,14 @@ def read_for_gpu(name: str, function: Any, calls: Sequence[KernelCall]) -> Progr
             f"Cannot make a GPU kernel of '{name}': it {reason}. If it is meant to run on the "
             "host, give it the attribute 'tirx.is_host_func'; otherwise write that part as loops."
         )
-    return read_program(with_true_identities(function), calls)
+    return read_program(_prepared(function), calls)
 
 
 def read_for_cpu(function: Any, calls: Sequence[KernelCall]) -> Program | str:
     """Or why it is left as it is, which a CPU can always run. That completes "it ..."."""
     if (reason := why_host_only(function)) is not None:
         return reason
-    program = read_program(with_true_identities(function), calls)
+    program = read_program(_prepared(function), calls)
     if (opaque := next((s for s in program.steps if isinstance(s, Opaque)), None)) is not None:
         return opaque.reason
     kernels = (step for step in program.steps if isinstance(step, Kernel))
@@ -63,6 +64,10 @@ def read_for_cpu(function: Any, calls: Sequence[KernelCall]) -> Program | str:
 def read_program(function: Any, calls: Sequence[KernelCall] = ()) -> Program:
     may_overlap = not function.attrs.get("tirx.noalias") and any(c.writes_an_alias for c in calls)
     return read_in_order(function) if may_overlap else _read(function)
+
+
+def _prepared(function: Any) -> Any:
+    return with_true_identities(with_outer_loops_unbound(function))
 
 
 def _read(function: Any) -> Program:
