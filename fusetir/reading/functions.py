@@ -13,6 +13,7 @@ from fusetir.ir.kernel import Step
 from fusetir.ir.node import derived
 from fusetir.ir.tir import INDEX_TYPES, dtype_of, find
 from fusetir.ir.values import FromIndex, Parameter, Tensor, Value
+from fusetir.reading.bounds import typical_size
 from fusetir.reading.distribution import read_nest
 from fusetir.reading.expressions import ExpressionReader, Unreadable
 from fusetir.reading.opaque import allocations, binds_threads, read_opaque
@@ -70,13 +71,13 @@ def scalars_of(function: Any) -> dict[Any, Value]:
             extents.update(param.shape[:])
         elif ir.is_prim_var(param):
             scalars.append(param)
-    return {var: scalar_for(var, is_extent=var in extents) for var in scalars}
+    return {var: scalar_for(var, function, is_extent=var in extents) for var in scalars}
 
 
-def scalar_for(var: Any, *, is_extent: bool) -> Value:
+def scalar_for(var: Any, function: Any = None, *, is_extent: bool) -> Value:
     dtype = dtype_of(var)
     if dtype in INDEX_TYPES:
-        return FromIndex(Index.of(Size(var, is_extent)), dtype)
+        return FromIndex(Index.of(Size(var, is_extent, typical_size(var, function))), dtype)
     return Parameter(var, dtype)
 
 
