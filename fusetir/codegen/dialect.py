@@ -15,7 +15,8 @@ class Dialect(Protocol):
         """Devices of one name take the same time over a kernel."""
 
     @property
-    def has_int64(self) -> bool: ...
+    def has_int64(self) -> bool:
+        """In its hardware, and so cheaply enough for indices."""
 
     @property
     def has_bfloat16(self) -> bool: ...

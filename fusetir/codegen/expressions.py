@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections import ChainMap
 from collections.abc import Mapping
@@ -27,6 +28,8 @@ class Expressions:
 
     def __init__(self, device: Dialect, scalars: Mapping[Node, Any] | None = None) -> None:
         self.device = device
+        self.has_int64 = True
+        """As every host has. A kernel may have to emulate it."""
         self.known: ChainMap[Node, Any] = ChainMap(dict(scalars or {}))
         """The expression for each node that has been evaluated in the enclosing scopes."""
 
@@ -39,13 +42,15 @@ class Expressions:
 
     def index_type(self, *indices: Index) -> str:
         """int32 if no partial sum of any of the indices can overflow it."""
-        fits = all(_magnitude(index) < _INT32_LIMIT for index in indices)
-        return "int32" if fits or not self.device.has_int64 else "int64"
+        largest = max(map(_magnitude, indices), default=0)
+        # Where int64 is emulated, no tensor is so large that an offset into it needs one.
+        is_trusted = largest == math.inf and not self.has_int64
+        return "int32" if largest < _INT32_LIMIT or is_trusted else "int64"
 
     def _translate(self, node: Node) -> Any:
         match node:
             case Index():
-                return self._polynomial(node)
+                return self._polynomial(node, self.index_type(node))
             case Quotient():
                 return self._quotient(node)
             case Size(var):
@@ -56,6 +61,8 @@ class Expressions:
                 return ir.StringImm(text)
             case Const(value, dtype):
                 return tirx.const(float(value) if is_float(dtype) else value, working_type(dtype))
+            case FromIndex(index, "int64") if not self.has_int64 and _may_grow(index):
+                return self._polynomial(index, "int64")
             case FromIndex(index, dtype):
                 return cast(self.evaluate(index), dtype)
             case NonNegative(index):
@@ -66,8 +73,7 @@ class Expressions:
                 return tirx.if_then_else(*map(self.evaluate, node.children))
         raise AssertionError(f"a {type(node).__name__} has no value here")
 
-    def _polynomial(self, index: Index) -> Any:
-        dtype = self.index_type(index)
+    def _polynomial(self, index: Index, dtype: str) -> Any:
         total = tirx.IntImm(dtype, 0)
         for monomial, coefficient in sorted(index.terms, key=lambda term: term[1] < 0):
             factors = [cast(self.evaluate(atom), dtype) for atom in monomial]
@@ -85,6 +91,12 @@ class Expressions:
             divisor = tirx.Max(divisor, tirx.IntImm(dtype, 1))
         divide = tirx.Div if quotient.dividend.is_nonnegative else tirx.FloorDiv
         return divide(dividend, broadcast(divisor, lanes_of(dividend)))
+
+
+def _may_grow(index: Index) -> bool:
+    """Whether it may be beyond int32, although each size and position in it is not."""
+    multiplies = any(len(atoms) > 1 or abs(factor) > 1 for atoms, factor in index.terms)
+    return multiplies and _magnitude(index) >= _INT32_LIMIT
 
 
 def _magnitude(index: Index) -> float:

@@ -8,8 +8,11 @@ from dataclasses import dataclass
 import tvm
 
 from fusetir.codegen.dialect import CUDA_WARP
+from fusetir.codegen.wgsl.memory import is_packed
 from fusetir.errors import FusionError
+from fusetir.ir.dtypes import bytes_of
 from fusetir.queries import is_gpu
+from fusetir.rewrites.words import WORD_BYTES
 from fusetir.targets import processors_of
 
 # Only a Target read from a GPU says how many multiprocessors it has. These are the counts of each
@@ -20,8 +23,10 @@ _OTHER_PROCESSORS = 40
 # What each API guarantees, for a Target that leaves its limit out.
 _SHARED_BYTES = {"cuda": 48 << 10}
 _OTHER_SHARED_BYTES = 16 << 10
-_ARGUMENTS = {"webgpu": 8}
-_OTHER_ARGUMENTS = 128
+_WEBGPU_THREADS = 256
+_WEBGPU_STORAGE_BUFFERS = 8
+_OTHER_ARGUMENTS = 4095
+"""The pointers that fit CUDA's 32 KB of parameters."""
 
 
 @dataclass(frozen=True)
@@ -54,13 +59,19 @@ class Device:
         capability = int(architecture[1]) if architecture else 0
         guaranteed = _SHARED_BYTES.get(kind, _OTHER_SHARED_BYTES)
         stated = int(attrs.get("max_shared_memory_per_block", guaranteed))
+        # One argument is kept for the sizes, which some APIs pass in a buffer.
+        arguments = int(attrs.get("max_function_args", _OTHER_ARGUMENTS)) - 1
+        if kind == "webgpu":
+            # The default limits, which every browser grants. TVM's Target states higher ones.
+            limits.append(_WEBGPU_THREADS)
+            arguments = _WEBGPU_STORAGE_BUFFERS
         return Device(
             kind=kind,
             threads=min((int(limit) for limit in limits if limit), default=256),
             blocks=65535 if 0 < capability < 30 else 2**31 - 1,
             # Whatever a CUDA device has beyond that is for dynamic allocations alone.
-            shared_bytes=min(stated, guaranteed) if kind == "cuda" else stated,
-            arguments=int(attrs.get("max_function_args", _ARGUMENTS.get(kind, _OTHER_ARGUMENTS))),
+            shared_bytes=min(stated, guaranteed) if kind in ("cuda", "webgpu") else stated,
+            arguments=arguments,
             processors=processors_of(target) or _PROCESSORS.get(capability, _OTHER_PROCESSORS),
             capability=capability,
         )
@@ -100,6 +111,14 @@ class Device:
     def has_tensor_cores(self) -> bool:
         """Of the kind that sm_80 brought, with the means to feed them."""
         return self.capability >= 80 and self.runs_attention
+
+    def shares_words(self, dtype: str) -> bool:
+        """Whether it can write an element of a tensor only along with that element's neighbours."""
+        return self.kind == "webgpu" and is_packed(dtype)
+
+    def bytes_in_a_block(self, dtype: str) -> int:
+        """Of an element in shared memory."""
+        return WORD_BYTES if self.shares_words(dtype) else bytes_of(dtype)
 
     def block_of(self, wanted: int) -> int:
         """The largest power of two of threads that is allowed and is at most `wanted`."""

@@ -17,6 +17,7 @@ from fusetir.backends.gpu.template import Grid, Template
 from fusetir.backends.template import KernelLaunch, TemplateLaunch
 from fusetir.codegen.bfloat16 import type_in_memory
 from fusetir.codegen.code import Code
+from fusetir.codegen.wgsl.translation import in_wgsl
 from fusetir.ir.dtypes import bytes_of, is_float
 from fusetir.ir.index import Axis
 from fusetir.ir.tir import cast, dtype_of
@@ -24,6 +25,7 @@ from fusetir.partition.backend import LaunchConfig
 
 MOST_RESIDENT_BLOCKS = 16
 """That every architecture can hold on one processor."""
+WEBGPU_BLOCKS_IN_A_DIMENSION = 65535
 
 
 def write_launch(launch: KernelLaunch, body: Body, device: Device) -> Any:
@@ -61,6 +63,13 @@ def _for_all_threads(condition: Any) -> Any:
     return tirx.call_intrin("bool", "tirx.tvm_thread_invariant", condition)
 
 
+def _unless_surplus(body: Any, block: Any, blocks: Any) -> Any:
+    """TVM's web runtime pads a long grid to fold it, and TVM's guard lets one block through."""
+    # Out of sight of TVM's simplifier, which knows that there is no such block.
+    exists = tirx.call_pure_extern("int32", "i32", block) < cast(blocks, "int32")
+    return tirx.IfThenElse(_for_all_threads(exists), body, None)
+
+
 def _kernel(launch: KernelLaunch, body: Body, device: Device) -> Any:
     views = FlatViews(body, lambda dtype: type_in_memory(dtype, device))
     code, host = Code(device, views), body.host
@@ -74,8 +83,14 @@ def _kernel(launch: KernelLaunch, body: Body, device: Device) -> Any:
             template.write(code, grid, candidate)
         case SerialLaunch():
             launch.write(code, grid)
+    nest, declarations = code.finish(), views.declarations()
+    if device.kind == "webgpu":
+        words, nest = in_wgsl(nest)
+        declarations += words
+        if launch.blocks.bounds[1] > WEBGPU_BLOCKS_IN_A_DIMENSION:
+            nest = _unless_surplus(nest, code.known[grid.block], host.evaluate(launch.blocks))
     # The device's compiler unrolls: TVM would take many times as long over the expanded code.
-    nest = tirx.AttrStmt(0, "pragma_unroll_explicit", tirx.const(0), code.finish())
+    nest = tirx.AttrStmt(0, "pragma_unroll_explicit", tirx.const(0), nest)
     if device.kind == "cuda":
         resident = tirx.const(_fewest_resident_blocks(launch.config))
         nest = tirx.AttrStmt(0, "tirx.launch_bounds_min_blocks_per_sm", resident, nest)
@@ -87,4 +102,4 @@ def _kernel(launch: KernelLaunch, body: Body, device: Device) -> Any:
         # TVM's runtime would launch a grid of 0 blocks as one of 1.
         nest = tirx.IfThenElse(_for_all_threads(host.evaluate(grid.block.extent) > 0), nest, None)
     checks = grid_checks(launch.blocks, device.blocks, host)
-    return tirx.stmt_seq(*checks, *views.declarations(), nest)
+    return tirx.stmt_seq(*checks, *declarations, nest)

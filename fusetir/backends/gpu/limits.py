@@ -1,4 +1,4 @@
-"""Refuses a launch of more blocks than a grid can have, which would wrap round in silence."""
+"""Keeps each launch to what the device's API can take, or refuses it."""
 
 from __future__ import annotations
 
@@ -6,16 +6,37 @@ from typing import Any
 
 from tvm import ir, tirx
 
+from fusetir.backends.gpu.device import Device
 from fusetir.codegen.expressions import Expressions
 from fusetir.errors import FusionError
 from fusetir.ir.index import Index
-from fusetir.ir.tir import cast
+from fusetir.ir.kernel import Kernel, Opaque, Step
+from fusetir.ir.tir import cast, find
+from fusetir.ir.values import Tensor
+from fusetir.rewrites.fission import tensors_of, within
+from fusetir.rewrites.words import in_whole_words
 
 _REMEDY = "Pass its tensors in parts along their first axis."
 
 
+def can_launch(kernel: Kernel, device: Device) -> bool:
+    """Whether it can run as it is, however a template deals its elements to threads."""
+    return len(tensors_of(kernel)) <= device.arguments and not _narrow_outputs(kernel, device)
+
+
+def launchable(step: Step, device: Device) -> list[Step]:
+    if isinstance(step, Opaque):
+        _check_as_written(step, device)
+        return [step]
+    parts = within(step, device.arguments)
+    return [each for part in parts for each in in_whole_words(part, _narrow_outputs(part, device))]
+
+
 def grid_checks(blocks: Index, most: int, host: Expressions) -> list[Any]:
-    """What the host must assert before the launch. Raises `FusionError` if that can never hold."""
+    """What the host must assert, or too many blocks would wrap round in silence.
+
+    Raises `FusionError` if that can never hold.
+    """
     fewest, possible = blocks.bounds
     if fewest > most:
         raise FusionError(f"A kernel needs {fewest} blocks, and a GPU can launch {most}. {_REMEDY}")
@@ -25,3 +46,26 @@ def grid_checks(blocks: Index, most: int, host: Expressions) -> list[Any]:
     message = f"A kernel needs more blocks than the {most} that a GPU can launch. {_REMEDY}"
     # The condition comes first, whatever TVM's Python signature calls it.
     return [tirx.AssertStmt(fits, ir.StringImm("ValueError"), [ir.StringImm(message)])]
+
+
+def _narrow_outputs(kernel: Kernel, device: Device) -> list[Tensor]:
+    return [tensor for tensor in kernel.writes if device.shares_words(tensor.stored_type)]
+
+
+def _check_as_written(step: Opaque, device: Device) -> None:
+    if step.is_launch:
+        return
+    subject = f"A loop runs as written, because it {step.reason}."
+    if (count := len({*step.reads, *step.writes})) > device.arguments:
+        raise FusionError(
+            f"{subject} It takes {count} tensors, and the target allows a kernel "
+            f"{device.arguments}. Stack some of them into one tensor, or divide the loop."
+        )
+    for store in find(step.statement, tirx.BufferStore) if step.parallel else ():
+        if store.buffer.scope() == "global" and device.shares_words(
+            dtype := str(store.buffer.dtype)
+        ):
+            raise FusionError(
+                f"{subject} Its threads would race for the words of '{store.buffer.name}', as "
+                f"WebGPU cannot write one {dtype} alone. Give that tensor a type of 32 bits."
+            )
