@@ -16,6 +16,7 @@ from fusetir.ir.index import Index
 from fusetir.ir.values import Const, FromIndex, Load, Op, Value, apply, arguments_of
 
 WIDEST_CODE = 8
+MOST_CODES_IN_A_WORD = 32
 _ON_INDICES = {"add": operator.add, "sub": operator.sub, "mul": operator.mul}
 
 
@@ -44,6 +45,11 @@ class Quantised:
     @property
     def load(self) -> Load:
         return self.code.word if isinstance(self.code, Field) else self.code
+
+
+def holds_codes(dtype: str) -> bool:
+    """Whether quantised weights are ever stored in this type."""
+    return bytes_of(dtype) == 1 if is_float(dtype) else "int" in dtype and bytes_of(dtype) <= 4
 
 
 def find_quantised(value: Value) -> Quantised | None:

@@ -17,6 +17,7 @@ from fusetir.codegen.contraction import PRODUCTS, with_accumulation_fused, with_
 from fusetir.codegen.dialect import Dialect
 from fusetir.codegen.expressions import Expressions
 from fusetir.codegen.extrema import native_extremum
+from fusetir.codegen.halves import join
 from fusetir.codegen.operations import narrow, operate
 from fusetir.fusion.outline import sequence_of
 from fusetir.ir.dtypes import is_float
@@ -112,7 +113,11 @@ class Code(Expressions):
         # What is evaluated here may read what is written here, so it is not remembered.
         self.known = self.known.new_child()
         stores = [
-            tirx.BufferStore(self._buffer(target), self._stored(target, value), self._at(target))
+            tirx.BufferStore(
+                self._buffer(target),
+                self._stored(target.tensor.stored_type, value),
+                self._at(target),
+            )
             for target, value in map(with_accumulation_fused, assignments)
         ]
         self.known = self.known.parents
@@ -150,6 +155,9 @@ class Code(Expressions):
                     # WGSL has no such literal, and refuses a constant expression that makes one.
                     bits = tirx.const(int(np.float32(value).view("uint32")), "uint32")
                     return tirx.reinterpret("float32", self._in_register(bits))
+            case Op("join", (low, high)):
+                halves = (self._stored(half.dtype, half) for half in (low, high))
+                return self._in_register(join(low.dtype, *halves))
             case Op():
                 return self._operate(with_exact_product_fused(node))
             case Quotient():
@@ -235,8 +243,7 @@ class Code(Expressions):
             self.assign(zip(totals, steps, strict=True))
         return totals
 
-    def _stored(self, target: Load, value: Value) -> Any:
-        dtype = target.tensor.stored_type
+    def _stored(self, dtype: str, value: Value) -> Any:
         if isinstance(value, Load) and value.tensor.stored_type == dtype:
             return self._bind(self._read(value))
         if isinstance(value, Op) and value.name in ("cast", "round") and dtype == value.dtype:

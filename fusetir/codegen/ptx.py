@@ -7,7 +7,7 @@ TVM may declare a shared array as vectors, so offsets into one are applied after
 from __future__ import annotations
 
 from fusetir.codegen.code import Code
-from fusetir.ir.values import Load, Value
+from fusetir.ir.values import Const, Load, Value, apply
 
 _PTX_TYPES = {"float16": "f16", "bfloat16": "bf16"}
 
@@ -48,6 +48,13 @@ __device__ __forceinline__ void NAME(To&& to, int i, From&& from, int j) {
   asm volatile("cvt.rn.TYPEx2.f32 %0, %1, %2;" : "=r"(to[i]) : "f"(from[j + 1]), "f"(from[j]));
 }
 """
+_MULTIPLY_ADD_PAIRS = """
+__device__ __forceinline__ unsigned NAME(unsigned a, unsigned b, unsigned c) {
+  unsigned result;
+  asm("fma.rn.TYPEx2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  return result;
+}
+"""
 
 
 def copy_async(code: Code, target: Load, source: Load, exists: Value) -> None:
@@ -86,3 +93,17 @@ def multiply(code: Code, dtype: str, upper: Load, lower: Load, left: Load, right
 def pack(code: Code, dtype: str, register: Load, pair: Load) -> None:
     """Round two neighbouring floats into one register, the first into its low half."""
     code.call(f"fusetir_pack_{dtype}", _PACK.replace("TYPE", _PTX_TYPES[dtype]), [register, pair])
+
+
+def multiply_add_pairs(dtype: str, a: Value, b: Value, c: Value) -> Value:
+    """`a * b + c` with one rounding, in each half of three registers."""
+    name = f"fusetir_multiply_add_{dtype}"
+    source = _MULTIPLY_ADD_PAIRS.replace("NAME", name).replace("TYPE", _PTX_TYPES[dtype])
+    texts = Const(name, "str"), Const(source, "str")
+    return apply("tirx.cuda.func_call", texts[0], a, b, c, texts[1], dtype="uint32")
+
+
+def permute_bytes(low: Value, high: Value, selector: Value) -> Value:
+    """Four of the eight bytes of two registers. Each hexadecimal digit of `selector` picks one."""
+    name = Const("__byte_perm", "str")
+    return apply("tirx.call_pure_extern", name, low, high, selector, dtype="uint32")

@@ -132,6 +132,12 @@ def write_tile(code: Code, tile: Tile, assignments: Sequence[Assignment]) -> Non
         _transfer(code, tile, results)
 
 
+def write_fetch(code: Code, tile: Tile, registers: Load, source: Load) -> None:
+    """Copy each element of a tile without limits from memory, in vectors where they fit."""
+    with code.unrolled(*tile.steps):
+        _transfer_whole(code, _Transfer(registers, source), tile.lane)
+
+
 def write_prefetch(code: Code, tile: Tile, registers: Load, value: Value) -> None:
     """Assign `value` at each element of a tile without limits, if possible with no wait for memory.
 

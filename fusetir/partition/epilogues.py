@@ -78,12 +78,13 @@ def _epilogue(
         while waiting and waiting[0] == position:
             heapq.heappop(waiting)
         step = steps[position]
-        if not isinstance(step, Kernel) or step.reductions or step.stores[0].size is not size:
+        if not isinstance(step, Kernel) or step.reductions or position in taken:
             break
-        if position in taken:
+        is_half = step.stores[0].size * 2 is size
+        if step.stores[0].size is not size and not is_half:
             break
         followed.append(position)
-        if not waiting:
+        if not waiting and (not is_half or len(step.reads) > 1):
             end, length = step.writes[0], len(followed)
         for reader in readers[step.writes[0]]:
             if reader > position:

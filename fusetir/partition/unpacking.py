@@ -8,14 +8,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusetir.analysis.anatomy import Anatomy
-from fusetir.ir.dtypes import is_float
+from fusetir.analysis.quantised import MOST_CODES_IN_A_WORD, holds_codes
 from fusetir.ir.kernel import Kernel, Step
 from fusetir.ir.values import Tensor
 
 LEAST_GROWTH = 1.5
 """Of the bytes. 8-bit codes with a scale and a zero point for every 16 grow by 1.6."""
-MOST_CODES_IN_A_WORD = 32
-"""A tensor that grows by more is broadcast, as a mask is, or holds the indices of a gather."""
 
 
 def unpacked_tensors(steps: Sequence[Step]) -> set[Tensor]:
@@ -40,11 +38,8 @@ def is_linear_layer(kernel: Kernel) -> bool:
     return bool(products) and len(products[0].reduction.axes) == 1
 
 
-def holds_codes(dtype: str) -> bool:
-    return "8" in dtype if is_float(dtype) else "int" in dtype and "64" not in dtype
-
-
 def _fills(codes: Tensor, result: Tensor) -> bool:
+    """If not, it is broadcast, as a mask is, or holds the indices of a gather."""
     return codes.size.typical * MOST_CODES_IN_A_WORD >= result.size.typical
 
 

@@ -58,6 +58,17 @@ template <int FractionBits> void cvt(unsigned& pair, Single high, Single low) {
 constexpr auto cvt_rn_f16x2_f32 = cvt<10>;
 constexpr auto cvt_rn_bf16x2_f32 = cvt<7>;
 
+// A double holds the exact result, unless the addend is too far from the product to matter.
+template <int FractionBits> void fma_pairs(unsigned& result, unsigned a, unsigned b, unsigned c) {
+  auto half = [&](int at) -> unsigned {
+    auto part = [&](unsigned pair) -> double { return widen<FractionBits>(pair >> at); };
+    return narrow<FractionBits>(part(a) * part(b) + part(c));
+  };
+  result = half(0) | half(16) << 16;
+}
+constexpr auto fma_rn_f16x2 = fma_pairs<10>;
+constexpr auto fma_rn_bf16x2 = fma_pairs<7>;
+
 // Subnormals are kept, -0 is less than +0, and a NaN loses its payload.
 template <bool Greater> void extremum(Single& result, Single x, Single y) {
   float a = x.value, b = y.value;
@@ -69,6 +80,13 @@ constexpr auto min_NaN_f32 = extremum<false>;
 
 }  // namespace ptx
 }  // namespace runner
+
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
+  unsigned long long bytes = (unsigned long long)high << 32 | low;
+  unsigned result = 0;
+  for (int n = 0; n < 4; n++) result |= (bytes >> (selector >> 4 * n & 7) * 8 & 0xff) << 8 * n;
+  return result;
+}
 
 template <class T> unsigned long __cvta_generic_to_shared(runner::Pointer<T> pointer) {
   return runner::shared_address(pointer.template checked<runner::Chunk>(pointer.at, pointer.line));

@@ -65,6 +65,8 @@ using half = runner::Float16<10>;
 using nv_bfloat16 = runner::Float16<7>;
 using __half = half;
 using __nv_bfloat16 = nv_bfloat16;
+inline unsigned short __half_as_ushort(half x) { return x.bits; }
+inline unsigned short __bfloat16_as_ushort(nv_bfloat16 x) { return x.bits; }
 
 // Vectors have the device's alignment, to which runner::Pointer holds their accesses.
 #define VECTORS(name, T)                                                                  \

@@ -13,6 +13,7 @@ from fusetir.ir.node import Substitution, derived
 from fusetir.ir.values import Load, Value
 from fusetir.report import Reason
 
+NOT_A_PRODUCT = Reason("not-a-product", "it is not a matrix product")
 NO_TENSOR_CORES = Reason(
     "no-tensor-cores", "tensor cores need float16 or bfloat16 operands, and sm_80 or later"
 )
@@ -24,7 +25,7 @@ class ProductTemplate(Template):
 
     def why_not(self) -> Reason | None:
         if self.anatomy.product is None:
-            return Reason("not-a-product", "it is not a matrix product")
+            return NOT_A_PRODUCT
         return None
 
     @property

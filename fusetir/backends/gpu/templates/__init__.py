@@ -6,15 +6,19 @@ from fusetir.backends.gpu.templates.contraction import Contraction
 from fusetir.backends.gpu.templates.map import Map
 from fusetir.backends.gpu.templates.plain import Plain
 from fusetir.backends.gpu.templates.register_attention import RegisterAttention
+from fusetir.backends.gpu.templates.register_stream import RegisterStream
 from fusetir.backends.gpu.templates.row import Row
 from fusetir.backends.gpu.templates.tensor_attention import TensorAttention
 from fusetir.backends.gpu.templates.tensor_contraction import TensorContraction
+from fusetir.backends.gpu.templates.tensor_stream import TensorStream
 from fusetir.backends.gpu.templates.transpose import Transpose
 
 TEMPLATES: tuple[type[Template], ...] = (
     TensorAttention,
     RegisterAttention,
+    TensorStream,
     TensorContraction,
+    RegisterStream,
     Contraction,
     Transpose,
     Map,

@@ -1,0 +1,179 @@
+"""Reads a product's weights straight into the registers of the threads that multiply them.
+
+With few rows each weight is used once, so passing it through shared memory would gain nothing. A
+thread takes a few neighbouring *columns* and a *run* of neighbouring terms. It fetches once, in
+vectors, each element that those need: for 32 terms of 4 bits, four words and one scale.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fusetir.analysis.accesses import VECTOR_BYTES, largest, points, vector_width
+from fusetir.analysis.quantised import MOST_CODES_IN_A_WORD
+from fusetir.backends.gpu.counting import ADDRESS
+from fusetir.backends.gpu.machine import LINE_BYTES, Work
+from fusetir.codegen.code import Code
+from fusetir.codegen.tiles import REGISTER_BYTES, Tile, write_fetch
+from fusetir.ir.index import Axis, Index, flatten, unflatten, volume
+from fusetir.ir.node import Substitution, derived
+from fusetir.ir.values import Load, Value, least, loads_in
+
+
+def terms_in_a_word(weight: Value, depth: Axis) -> int:
+    """How many neighbouring terms come from one element of the weight's largest tensor."""
+    word = largest(load for load in loads_in([weight]) if depth in load.free)
+    counts = range(MOST_CODES_IN_A_WORD, 0, -1)
+    return 1 if word is None else next(n for n in counts if _is_constant_over(n, word, depth))
+
+
+def longest_run(weight: Value, depth: Axis) -> int:
+    """The terms in one vector of that tensor."""
+    word = largest(load for load in loads_in([weight]) if depth in load.free)
+    return terms_in_a_word(weight, depth) * VECTOR_BYTES // (word.tensor.itemsize if word else 2)
+
+
+def _is_constant_over(count: int, load: Load, axis: Axis) -> bool:
+    """Whether each aligned `count` points of `axis` load the same element."""
+    outer, inner = Axis.fresh(axis.extent.ceil_div(count)), Axis.fresh(count)
+    return inner not in Substitution({axis: outer.index * count + inner})(load).free
+
+
+@dataclass(frozen=True)
+class _Fetch:
+    """The distinct elements that one load of the weight takes, for a run of a group of columns."""
+
+    load: Load
+    """As the weight has it."""
+    source: Load
+    """In terms of `column` and `term`."""
+    column: Axis
+    term: Axis
+
+    @derived
+    def tile(self) -> Tile:
+        step, lane = sorted((self.column, self.term), key=lambda a: vector_width(self.source, a))
+        return Tile((step,), lane)
+
+    @property
+    def bytes(self) -> int:
+        return points(self.tile.axes) * self.load.tensor.itemsize
+
+    @property
+    def instructions(self) -> int:
+        return points(self.tile.axes) // vector_width(self.source, self.tile.lane)
+
+
+class Stream:
+    """What a thread fetches for `columns` columns and `run` terms of some weights."""
+
+    def __init__(
+        self, weights: Sequence[Value], axes: Sequence[Axis], depth: Axis, columns: int, run: int
+    ) -> None:
+        # A group of columns exists as a whole, and so can be read as a vector.
+        together = columns if volume(axes).exact_div(columns) is not None else 1
+        self.group, self.column = Axis.fresh(volume(axes) // together), Axis.fresh(together)
+        self.own_group = Axis.fresh(columns // together)
+        self.run, self.term = Axis.fresh(depth.extent.ceil_div(run)), Axis.fresh(run)
+        point = unflatten(flatten((self.group, self.column)), axes)
+        self.place = Substitution(point | {depth: flatten((self.run, self.term))})
+        varying = {*axes, depth}
+        self.fetches = [self._fetch(self.place(load)) for load in _leaves(weights, varying)]
+
+    @derived
+    def moving(self) -> list[_Fetch]:
+        """Those that change from run to run. A scale for each channel does not."""
+        return [each for each in self.fetches if self.run in each.source.free]
+
+    @property
+    def registers(self) -> int:
+        """That one run takes."""
+        sizes = (-(-each.bytes // REGISTER_BYTES) for each in self.moving)
+        return points([self.own_group]) * sum(sizes)
+
+    @property
+    def is_turned(self) -> bool:
+        """Whether neighbouring columns, and not terms, are neighbours in memory."""
+        words = max(self.moving, key=lambda each: each.bytes, default=None)
+        return words is not None and self._is_turned(words)
+
+    def work(self, runs: int, groups: int) -> Work:
+        """To fetch one run, in a warp whose threads have so many neighbouring runs and groups."""
+        total = Work()
+        for each in self.moving:
+            beside, apart = (groups, runs) if self._is_turned(each) else (runs, groups)
+            line = points([each.tile.lane]) * each.load.tensor.itemsize * beside
+            lines = apart * -(-line // LINE_BYTES)
+            count = each.instructions
+            total = total.plus(Work(count * (1 + ADDRESS), count * lines, each.bytes))
+        return Work().plus(total, points([self.own_group]))
+
+    def _is_turned(self, fetch: _Fetch) -> bool:
+        strides = [abs(fetch.source.offset.stride(a).typical) for a in (self.group, self.run)]
+        return strides[0] < (strides[1] or math.inf)
+
+    def _fetch(self, load: Load) -> _Fetch:
+        distinct, at = [], {}
+        for axis in self.column, self.term:
+            size = points([axis])
+            factors = (n for n in range(size, 0, -1) if size % n == 0)
+            repeats = next(n for n in factors if _is_constant_over(n, load, axis))
+            distinct.append(Axis.fresh(size // repeats))
+            at[axis] = distinct[-1].index * repeats
+        return _Fetch(load, Substitution(at)(load), *distinct)
+
+
+def _leaves(weights: Sequence[Value], varying: set[Axis]) -> Iterator[Load]:
+    """The loads that can be made ahead. One from a table must wait for its code."""
+    for load in loads_in(weights):
+        inner = loads_in(load.indices)
+        if load.free & varying and not any(each.free & varying for each in inner):
+            yield load
+
+
+class StreamWriter:
+    """A thread's registers for `slots` runs, of which some are on their way while one is used."""
+
+    def __init__(
+        self, code: Code, stream: Stream, slots: int, first_column: Index, place: Substitution
+    ) -> None:
+        """`place` fixes the batch. A column past the last repeats the last, and is never stored."""
+        self._code, self._stream, self._place = code, stream, place
+        first = first_column // stream.column.extent
+        self._group = least(first + stream.own_group, stream.group.extent - 1)
+        self._slot, self._registers = Axis.fresh(slots), {}
+        for each in stream.fetches:
+            slot = (self._slot,) if each in stream.moving else ()
+            axes, tensor = (*slot, stream.own_group, *each.tile.axes), each.load.tensor
+            held = code.array("fetched", tensor.dtype, points(axes), widened=tensor.widened)
+            self._registers[each] = held[flatten(axes)]
+        self._fetch([each for each in stream.fetches if each not in stream.moving], {})
+
+    def request(self, slot: Index, run: Index) -> None:
+        """Start to fetch a run, all of which must exist."""
+        self._fetch(self._stream.moving, {self._slot: slot, self._stream.run: run})
+
+    def at(self, slot: Index, run: Index, column: Index, term: Index) -> Callable[[Any], Any]:
+        """Turns a weight, or a part of one, into its value at a thread's column and term."""
+        stream, held = self._stream, {}
+        for each, registers in self._registers.items():
+            pairs = (each.column, stream.column), (each.term, stream.term)
+            within = {own: axis.index // (axis.extent // own.extent) for own, axis in pairs}
+            held[each.load] = Substitution(within)(registers)
+        together = stream.column.extent
+        point = {self._slot: slot, stream.run: run, stream.term: term}
+        point |= {stream.own_group: column // together, stream.column: column % together}
+        steps = [stream.place, Substitution(held), Substitution({stream.group: self._group})]
+        steps += Substitution(point), self._place
+        return lambda node: functools.reduce(lambda so_far, step: step(so_far), steps, node)
+
+    def _fetch(self, fetches: Sequence[_Fetch], point: dict[Axis, Index]) -> None:
+        at = Substitution(point | {self._stream.group: self._group})
+        with self._code.unrolled(self._stream.own_group):
+            for each in fetches:
+                source = self._place(at(each.source))
+                write_fetch(self._code, each.tile, at(self._registers[each]), source)

@@ -1,0 +1,417 @@
+"""A layer on tensor cores whose weights go straight to registers, and are unpacked there.
+
+The weights are the cores' left operand, so that 8 rows of activations fill the right one. The order
+of a sum is free, so the four lanes that share a column each take a run of neighbouring terms: one
+16-byte load. The four runs are a warp's *share*. The activations go round a ring in shared memory.
+
+The warps of a block lie along the columns and along the depth. Those along the depth take the
+shares in turn, and add up their totals at the end.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+
+from fusetir.analysis.accesses import points
+from fusetir.analysis.products import half_operands
+from fusetir.backends.gpu.components.layers import StreamTemplate
+from fusetir.backends.gpu.components.products import NO_TENSOR_CORES
+from fusetir.backends.gpu.components.slices import CHUNK, CHUNK_LINES, ROW_LANES
+from fusetir.backends.gpu.components.streams import StreamWriter, longest_run, terms_in_a_word
+from fusetir.backends.gpu.counting import VectorWork, work_of_stores
+from fusetir.backends.gpu.machine import Work
+from fusetir.backends.gpu.template import MOST_REGISTERS, SPARE_REGISTERS, Grid
+from fusetir.backends.template import TileChoices, power_of_two_from
+from fusetir.codegen import ptx
+from fusetir.codegen.code import Code
+from fusetir.codegen.dialect import CUDA_WARP
+from fusetir.codegen.halves import joined
+from fusetir.codegen.layouts import Layout, Span
+from fusetir.codegen.pairs import PairedCodes, pair_of
+from fusetir.codegen.staging import Staging
+from fusetir.codegen.tiles import Tile, write_tile
+from fusetir.ir.index import Axis, Index, flatten
+from fusetir.ir.node import Substitution, derived
+from fusetir.ir.reductions import Operator, Reduction
+from fusetir.ir.values import (
+    Const,
+    FromIndex,
+    Load,
+    Value,
+    apply,
+    below,
+    choose,
+    declared_as,
+)
+from fusetir.partition.backend import Candidate
+from fusetir.report import Reason
+
+CORE_ROWS = 8
+"""Of the activations, in one multiplication. A warp has as many groups of lanes."""
+CORE_TERMS = 16
+MOST_ROWS = 128
+OWN_COLUMNS = (8, 4, 2)
+"""Of one thread, in all of a layer's weights together."""
+THIN_WARPS = (1, 8), (1, 4), (2, 4), (2, 2), (4, 2), (4, 1)
+"""Along the columns and along the depth."""
+TALL_WARPS = ((4, 1),)
+TALL_ROWS = 64
+"""From which a block takes long enough over a share for its warps to need no others."""
+MOST_TOTALS = 128
+FETCHED_REGISTERS = 56
+"""For the runs that are on their way. With 16 warps on a processor, that is 100 KB."""
+TURN_TERMS = 32
+"""Of one thread, between two barriers, if its runs are shorter."""
+MOST_STAGES = 4
+
+
+class TensorStream(StreamTemplate):
+    """A warp takes `steps` shares in each turn, and a block has `warps` of them along the depth."""
+
+    name = "tensor-stream"
+    uses_tensor_cores = True
+    most_rows = 32
+
+    def why_not(self) -> Reason | None:
+        return super().why_not() or (NO_TENSOR_CORES if self._halves is None else None)
+
+    def candidates(self) -> Iterator[Candidate]:
+        count, wanted = len(self.weights), power_of_two_from(points(self.layer.rows))
+        heights = {min(wanted, MOST_ROWS), min(wanted, TALL_ROWS)}
+        for rows, own in itertools.product(sorted(heights), OWN_COLUMNS):
+            if 2 * own * max(rows // CORE_ROWS, 1) > MOST_TOTALS:
+                continue
+            for beside, warps in TALL_WARPS if rows >= TALL_ROWS else THIN_WARPS:
+                tile = {"columns": beside * CORE_ROWS * own // count, "own": own // count}
+                tile |= {"rows": rows, "warps": warps}
+                if tile["columns"] < 2 * points(self.layer.columns) or own * beside <= 2:
+                    yield from itertools.islice(self._that_fit(tile, beside), 1)
+
+    def write(self, code: Code, grid: Grid, candidate: Candidate) -> None:
+        _Writer(code, grid, self, candidate).write()
+
+    @property
+    def activation(self) -> Value:
+        return (self._halves or ())[0]
+
+    @property
+    def weights(self) -> Sequence[Value]:
+        return (self._halves or ())[1:]
+
+    @derived
+    def portion(self) -> int:
+        """The fewest terms that are both whole words and whole chunks of the activations."""
+        return math.lcm(CHUNK, terms_in_a_word(self.weights[0], self.layer.depth))
+
+    @derived
+    def _halves(self) -> tuple[Value, ...] | None:
+        operands = self.layer.activation, *self.layer.weights
+        return half_operands(*operands) if self.device.has_tensor_cores else None
+
+    def _that_fit(self, tile: TileChoices, beside: int) -> Iterator[Candidate]:
+        """The candidates that shared memory and the registers can hold, longest turns first."""
+        threads, length = beside * tile["warps"] * CUDA_WARP, self.anatomy.length
+        shapes = [(run, 1) for run in self._runs]
+        shapes[:0] = [(self._runs[0], n) for n in (4, 2) if n * self._runs[0] <= TURN_TERMS]
+        for run, steps in shapes:
+            depth = steps * tile["warps"] * ROW_LANES * run
+            if depth > length and (run, steps) != shapes[-1]:
+                continue
+            # Each thread copies whole chunks, so a few rows of zeros may have to be added.
+            rows = max(tile["rows"], threads // math.gcd(threads, depth // CHUNK))
+            sums = tile["warps"] * min(rows, CORE_ROWS) * tile["columns"] * len(self.weights)
+            sum_bytes, stage_bytes = 4 * sums * (tile["warps"] > 1), 2 * rows * depth
+            registers = steps * self.stream(tile["own"], run).registers
+            room = (self.device.shared_bytes - sum_bytes) // stage_bytes
+            stages = min(room, max(FETCHED_REGISTERS // max(registers, 1), 2), MOST_STAGES)
+            stages = min(stages, -(-length // depth) + 1)
+            own = tile["own"] * len(self.weights)
+            live = 2 * own * max(rows // CORE_ROWS, 1) + stages * registers + own * CHUNK // 2
+            if stages >= 2 and live + 2 * SPARE_REGISTERS <= MOST_REGISTERS:
+                chosen = {**tile, "rows": rows, "run": run, "steps": steps}
+                yield self.priced(
+                    chosen,
+                    (CUDA_WARP, beside * tile["warps"]),
+                    self._work(chosen, threads, stages),
+                    live_registers=live,
+                    shared_bytes=stages * stage_bytes + sum_bytes,
+                    stages=stages,
+                )
+
+    @derived
+    def _runs(self) -> list[int]:
+        longest = math.lcm(longest_run(self.weights[0], self.layer.depth), self.portion)
+        return [run for run in (longest >> n for n in range(4)) if run % self.portion == 0]
+
+    def _work(self, tile: TileChoices, threads: int, stages: int) -> Work:
+        run, own, length = tile["run"], tile["own"] * len(self.weights), self.anatomy.length
+        row_tiles, share = max(tile["rows"] // CORE_ROWS, 1), ROW_LANES * run
+        multiplies = own / 2 * row_tiles * share / CORE_TERMS
+        reads = row_tiles * run / CHUNK
+        each = Work(multiplies + reads, reads * CHUNK_LINES, multiplies=multiplies)
+        each = each.plus(Work(self._unpacking), own * run)
+        each = each.plus(self.stream(tile["own"], run).work(ROW_LANES, CORE_ROWS))
+        depth = tile["steps"] * tile["warps"] * share
+        turns, chunks = -(-length // depth), tile["rows"] * depth / CHUNK / threads
+        exist = min(points(self.layer.rows) / tile["rows"], 1)
+        staging = self._staging._replace(cached_bytes=exist * CHUNK * 2)
+        work = Work(exchanges=2 * turns).plus(staging, turns * chunks)
+        work = work.plus(each, -(-length // (tile["warps"] * share)))
+        trips, awaited = max(turns / (stages - 1) - 1, 0), work.cached_bytes / (stages - 1)
+        work = work.plus(Work(waits=1, prefetches=trips, prefetched_bytes=awaited))
+        totals = 2 * own * row_tiles
+        if tile["warps"] > 1:
+            work = work.plus(Work(2 * totals, 3 * totals, exchanges=4 * row_tiles))
+        storing = self._storing.work(CORE_ROWS)._replace(cached_bytes=2 * exist)
+        work = work.plus(storing, totals / tile["warps"] / len(self.weights))
+        return work.plus(Work(waits=bool(self._storing.loaded)))
+
+    @derived
+    def _unpacking(self) -> float:
+        """Instructions for each weight."""
+        weight = self.weights[0]
+        if (codes := PairedCodes.of(weight)) is not None:
+            return codes.instructions / 2
+        counted = VectorWork([weight], (*self.layer.columns, self.layer.depth), CHUNK)
+        return counted.on_loaded_values / CHUNK + (not isinstance(weight, Load))
+
+    @derived
+    def _staging(self) -> Work:
+        return VectorWork([self.activation], (*self.layer.rows, self.layer.depth), CHUNK).work()
+
+    @derived
+    def _storing(self) -> VectorWork:
+        return work_of_stores(self.kernel.stores, self.layer.rows + self.layer.columns, 1)
+
+
+class _Writer:
+    def __init__(self, code: Code, grid: Grid, template: TensorStream, chosen: Candidate) -> None:
+        tile, layer = chosen.tile, template.layer
+        self.code, self.grid, self.template, self.layer = code, grid, template, layer
+        self.rows, self.run, self.stages = tile["rows"], tile["run"], chosen.stages
+        self.columns, self.warps, self.step = (
+            tile["columns"],
+            tile["warps"],
+            Axis.fresh(tile["steps"]),
+        )
+        self.at_batch, self.spans = template.tiling(tile).at(grid.block)
+        self.place = Substitution(self.at_batch)
+        self.stop = self.place(layer.reductions[0].stop)
+        self.whole_shares = self.stop // (ROW_LANES * self.run)
+        self.group, self.lane = grid.x.index // ROW_LANES, grid.x.index % ROW_LANES
+        self.warp = grid.y.index % self.warps
+        """Along the depth."""
+
+        self.column, self.row_tile = (
+            Axis.fresh(tile["own"]),
+            Axis.fresh(max(self.rows // CORE_ROWS, 1)),
+        )
+        self.first_column = (grid.y.index // self.warps * CORE_ROWS + self.group) * tile["own"]
+        self.own = tile["own"] * len(template.weights)
+        self.totals = code.array("total", "float32", 2 * self.own * points([self.row_tile]))
+        self.pairs = code.array("weight", "uint32", self.own * template.portion // 2)
+        self.weights = StreamWriter(
+            code,
+            template.stream(tile["own"], self.run),
+            self.stages * tile["steps"],
+            self.first_column + self.spans[1].start,
+            self.place,
+        )
+        self.depth = tile["steps"] * self.warps * ROW_LANES * self.run
+        size, dtype = self.stages * self.rows * self.depth, template.activation.dtype
+        self.ring = code.array("slices", dtype, size, scope="shared", widened=False)
+        self.dealt = Layout.dealt(self.rows, self.depth, grid.threads, CHUNK)
+        self.staging = Staging(code, self.place(template.activation), self.dealt, may_copy=True)
+
+    def write(self) -> None:
+        code, stages, total = self.code, self.stages, Axis.fresh(self.totals.size)
+        with code.unrolled(stage := Axis.fresh(stages)):
+            self._request_weights(stage.index, stage.index)
+            with code.when(below(stage.index, stages - 1)):
+                self._request_activations(stage.index, stage.index)
+                self.staging.deliver()
+        with code.unrolled(total):
+            code.assign([(self.totals[total], Const(0, "float32"))])
+        if self.template.has_rest(ROW_LANES * self.run):
+            self._multiply_rest()
+        turns = self.whole_shares.ceil_div(points([self.step]) * self.warps)
+        lap = Axis.fresh(self.layer.depth.extent.ceil_div(self.depth * stages))
+        turn = flatten((lap, stage))
+        with code.loop(lap, turns.ceil_div(stages)), code.unrolled(stage):
+            ptx.wait_for_copies(code, stages - 2)
+            # After this every warp has this turn's activations, and is done with the last turn's.
+            code.barrier()
+            self._request_activations((stage.index + stages - 1) % stages, turn + stages - 1)
+            with code.unrolled(self.step), code.when(self._exists(turn)):
+                self._multiply_share(stage.index, turn)
+            self._request_weights(stage.index, turn + stages)
+            self.staging.deliver()
+        ptx.wait_for_copies(code, 0)
+        self._add_up_and_store() if self.warps > 1 else self._store()
+
+    def _share(self, turn: Index) -> Index:
+        return (turn * self.step.extent + self.step) * self.warps + self.warp
+
+    def _exists(self, turn: Index) -> Value:
+        return below(self._share(turn), self.whole_shares)
+
+    def _slot(self, stage: Index) -> Index:
+        return stage * self.step.extent + self.step
+
+    def _request_weights(self, stage: Index, turn: Index) -> None:
+        with self.code.unrolled(self.step), self.code.when(self._exists(turn)):
+            self.weights.request(self._slot(stage), self._share(turn) * ROW_LANES + self.lane)
+
+    def _request_activations(self, stage: Index, turn: Index) -> None:
+        (row, term), lane = self.dealt.position, self.dealt.tile.lane
+        run, chunk = term // self.run, term % self.run // CHUNK
+        target = self._in_ring(stage, run // ROW_LANES, row, run % ROW_LANES, chunk) + lane
+        terms = Span(
+            [self.layer.depth], turn * self.depth, self.place(self.layer.reductions[0].limit)
+        )
+        self.staging.request((self.spans[0], terms), self.ring[target])
+        ptx.commit_copies(self.code)
+
+    def _in_ring(self, stage: Index, share: Index, row: Index, lane: Index, chunk: Index) -> Index:
+        """A run's chunks are permuted, so that those of eight lanes fall in different banks."""
+        line, spread = row * ROW_LANES + lane, math.gcd(self.run // CHUNK, 8)
+        parts = (FromIndex(part, "int32") for part in (chunk, line // (8 // spread) % spread))
+        within = Index.of(apply("bit_xor", *parts)) if spread > 1 else chunk
+        start = stage * self.depth * self.rows + share * self.rows * ROW_LANES * self.run
+        return start + line * self.run + within * CHUNK
+
+    def _multiply_share(self, stage: Index, turn: Index) -> None:
+        code, terms = self.code, self.template.portion
+        portion, pair = Axis.fresh(self.run // terms), Axis.fresh(terms // 2)
+        chunk, lane, half, quarter = map(Axis.fresh, (terms // CHUNK, CHUNK, 2, 2))
+        run = self._share(turn) * ROW_LANES + self.lane
+        sides = [
+            self.weights.at(
+                self._slot(stage), run, self.column.index, flatten((portion, pair)) * 2 + n
+            )
+            for n in range(2)
+        ]
+        row = (self.row_tile.index * CORE_ROWS + self.group) % self.rows
+        share = self.step.index * self.warps + self.warp
+        source = self._in_ring(stage, share, row, self.lane, flatten((portion, chunk)))
+        activations = code.array("activation", self.ring.dtype, CHUNK, widened=False)
+        with code.unrolled(portion):
+            with code.unrolled(self.column, pair):
+                code.assign(
+                    (self._pair(number, pair.index), pair_of(weight, sides))
+                    for number, weight in enumerate(self.template.weights)
+                )
+            with code.unrolled(self.row_tile, chunk):
+                code.copy_vector(activations[lane], self.ring[source + lane], lane, CHUNK)
+                with code.unrolled(half):
+                    both = joined(
+                        *(activations[flatten((half, quarter)) * 2 + n] for n in range(2))
+                    )
+                    self._multiply(flatten((chunk, half)), quarter, both)
+
+    def _multiply_rest(self) -> None:
+        """The terms after the last whole share, with both operands read an element at a time."""
+        code, pair = self.code, Axis.fresh(2)
+        step = Axis.fresh(-(-ROW_LANES * self.run // (CORE_TERMS * self.warps)))
+        first = self.whole_shares * ROW_LANES * self.run
+        first += (step.index * self.warps + self.warp) * CORE_TERMS
+        terms = Span([self.layer.depth], first + self.lane * 4, self.stop)
+
+        def padded(value: Value, span: Span, position: Index) -> Value:
+            halves = []
+            for term in pair.index * 2, pair.index * 2 + 1:
+                tile, place = Layout((position, term), (pair,)).over((span, terms), self.at_batch)
+                halves.append(choose(tile.this_lane_exists, place(value), Const(0, value.dtype)))
+            return joined(*halves)
+
+        with code.loop(step), code.when(below(first, self.stop)):
+            with code.unrolled(self.column, pair):
+                column = self.first_column + self.column
+                code.assign(
+                    (self._pair(number, pair.index), padded(weight, self.spans[1], column))
+                    for number, weight in enumerate(self.template.weights)
+                )
+            with code.unrolled(self.row_tile):
+                row = self.row_tile.index * CORE_ROWS + self.group
+                self._multiply(
+                    Index.of(0), pair, padded(self.template.activation, self.spans[0], row)
+                )
+
+    def _pair(self, weight: int, pair: Index) -> Load:
+        """In the order of the cores' left operands, each of which is two columns by two pairs."""
+        column = self.column.index + self.column.extent * weight
+        return self.pairs[
+            (pair // 2 * (self.own // 2) + column // 2) * 4 + pair % 2 * 2 + column % 2
+        ]
+
+    def _multiply(self, step: Index, pair: Axis, activations: Value) -> None:
+        """Two pairs of each column, by the activations at the two points of `pair`."""
+        code, tile = self.code, Axis.fresh(self.own // 2)
+        right = code.array("fragment", "uint32", 2)
+        with code.unrolled(pair):
+            code.assign([(right[pair], activations)])
+        with code.unrolled(tile):
+            upper, lower = (self._total(tile.index * 2 + n, Index.of(0)) for n in range(2))
+            left = self.pairs[(step * tile.extent + tile) * 4]
+            ptx.multiply(code, self.ring.dtype, upper, lower, left, right[0])
+
+    def _total(self, column: Index, row: Index) -> Load:
+        return self.totals[(self.row_tile.index * self.own + column) * 2 + row]
+
+    def _results(self, row: Axis) -> list[Load]:
+        """For each weight, the total at a thread's column and one of its two rows."""
+        starts = range(0, self.own, points([self.column]))
+        return [self._total(self.column.index + start, row.index) for start in starts]
+
+    def _store(self) -> None:
+        row = Axis.fresh(2)
+        position = (
+            self.row_tile.index * CORE_ROWS + self.lane * 2 + row,
+            self.first_column + self.column,
+        )
+        layout = Layout(position, (self.row_tile, row, self.column))
+        self._write_out(layout, self._results(row), self.rows)
+
+    def _add_up_and_store(self) -> None:
+        """Through shared memory, eight rows at a time."""
+        code, row, rows = self.code, Axis.fresh(2), min(self.rows, CORE_ROWS)
+        area = rows * self.columns
+        results = self._results(row)
+        partials = [
+            code.array("partial", "float32", self.warps * area, scope="shared") for _ in results
+        ]
+        own_row, threads = self.lane * 2 + row, self.grid.threads
+        own = self.warp * area + own_row * self.columns + self.first_column + self.column
+        dealt = Layout.of([-(-area // Index.of(threads.count).typical), threads, 1])
+        (element,), warp = dealt.position, Axis.fresh(self.warps)
+        zero = Const(0, "float32")
+        sums = [
+            Reduction(
+                Operator("add"),
+                (warp,),
+                (warp.extent,),
+                (zero,),
+                (each[warp.index * area + element],),
+            )
+            for each in partials
+        ]
+        position = self.row_tile.index * CORE_ROWS + element // self.columns, element % self.columns
+        with code.unrolled(self.row_tile):
+            # Also before the first round, since TVM may give this array the ring's memory.
+            code.barrier()
+            with code.unrolled(row), code.when(below(own_row, rows)):
+                pairs = [(each[own], total) for each, total in zip(partials, results, strict=True)]
+                write_tile(code, Tile((), self.column), pairs)
+            code.barrier()
+            end = self.row_tile.index * CORE_ROWS + rows
+            self._write_out(Layout(position, dealt.registers), [s.results[0] for s in sums], end)
+
+    def _write_out(self, layout: Layout, totals: Sequence[Value], rows: Index | int) -> None:
+        """Carry out the stores, at the elements of `layout` in the block's first `rows` rows."""
+        span, columns = self.spans
+        pairs = zip(self.layer.reductions, totals, strict=True)
+        stores = self.template.stores_of([declared_as(r.inits[0].dtype, t) for r, t in pairs])
+        within = Span(span.axes, span.start, Index.of(rows) + span.start)
+        layout.store(self.code, stores, (within, columns), self.at_batch)
