@@ -24,8 +24,8 @@ from fusetir.rewrites.variance import with_centred_variances
 class Callees:
     """Remembers what it has read, since a model calls the same few functions in every layer."""
 
-    def __init__(self, mod: Any, *, on_gpu: bool) -> None:
-        self._mod, self._on_gpu = mod, on_gpu
+    def __init__(self, mod: Any, caller: Any = None, *, on_gpu: bool) -> None:
+        self._mod, self._function, self._on_gpu = mod, caller, on_gpu
         self._caller = ExpressionReader({}, {})
         self._read: dict[Hashable, tuple[Sequence[Tensor | None], tuple[Kernel, ...]] | str] = {}
 
@@ -66,7 +66,7 @@ class Callees:
         for var in () if isinstance(expr, tirx.IntImm) else find(expr, ir.Var):
             if var not in self._caller.variables:
                 self._caller.variables[var] = scalar_for(
-                    var, is_extent=is_extent and var.same_as(expr)
+                    var, self._function, is_extent=is_extent and var.same_as(expr)
                 )
         return self._caller.value(expr)
 

@@ -60,7 +60,8 @@ def group_module(mod: Any) -> Grouping:
 
 class _Grouper:
     def __init__(self, mod: Any, backend: TemplateBackend[Any]) -> None:
-        self.backend, self.callees = backend, Callees(mod, on_gpu=backend.is_gpu)
+        self.mod, self.backend = mod, backend
+        self.callees: dict[str, Callees] = {}
         self.builder = Builder({var.name_hint for var in mod.get_global_vars()})
         self.boundaries: list[Boundary] = []
         self.has_writes = writes_in_place(mod)
@@ -70,6 +71,7 @@ class _Grouper:
             return function
         if function.attrs.get("Primitive") or is_for_another_compiler(function):
             return function
+        self.callees.setdefault(name, Callees(self.mod, function, on_gpu=self.backend.is_gpu))
         body = self._sequence(name, function.body)
         return relax.Function(
             function.params, body, function.ret_ty, function.is_pure, function.attrs, function.span
@@ -103,7 +105,7 @@ class _Grouper:
         for start, end in zip([0, *(p + 1 for p in fences)], [*fences, len(bindings)], strict=True):
             run = bindings[start:end]
             used_later = {b.var for b in run if last_use.get(b.var, -1) >= end}
-            graph = read_graph(run, used_later, self.callees)
+            graph = read_graph(run, used_later, self.callees[name])
             decision = decide_groups(graph, self.backend, make_views=not self.has_writes)
             self.boundaries += [
                 Boundary(name, t.name, why) for t, why in decision.boundaries.items()
