@@ -85,8 +85,8 @@ class PairedCodes:
         # After a word's last byte there is none to pick, and the mask drops whichever is.
         valid = _unsigned(FromIndex(selector, "int32")), Const(0x7777, "uint32")
         picked = ptx.permute_bytes(sources[0], sources[1], apply("bit_and", *valid))
-        masked = apply("bit_and", picked, _in_both_halves((1 << self.field.bits) - 1))
-        return apply("bit_xor", masked, _in_both_halves(self._bits(self._power) | self._sign_bit))
+        mask, flipped = (1 << self.field.bits) - 1, self._bits(self._power) | self._sign_bit
+        return ptx.mask_and_flip(picked, _in_both_halves(mask), _in_both_halves(flipped))
 
     @property
     def _power(self) -> int:

@@ -48,10 +48,10 @@ __device__ __forceinline__ void NAME(To&& to, int i, From&& from, int j) {
   asm volatile("cvt.rn.TYPEx2.f32 %0, %1, %2;" : "=r"(to[i]) : "f"(from[j + 1]), "f"(from[j]));
 }
 """
-_MULTIPLY_ADD_PAIRS = """
+_OF_THREE = """
 __device__ __forceinline__ unsigned NAME(unsigned a, unsigned b, unsigned c) {
   unsigned result;
-  asm("fma.rn.TYPEx2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  asm("INSTRUCTION;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
   return result;
 }
 """
@@ -98,12 +98,22 @@ def pack(code: Code, dtype: str, register: Load, pair: Load) -> None:
 def multiply_add_pairs(dtype: str, a: Value, b: Value, c: Value) -> Value:
     """`a * b + c` with one rounding, in each half of three registers."""
     name = f"fusetir_multiply_add_{dtype}"
-    source = _MULTIPLY_ADD_PAIRS.replace("NAME", name).replace("TYPE", _PTX_TYPES[dtype])
-    texts = Const(name, "str"), Const(source, "str")
-    return apply("tirx.cuda.func_call", texts[0], a, b, c, texts[1], dtype="uint32")
+    return _of_three(name, f"fma.rn.{_PTX_TYPES[dtype]}x2 %0, %1, %2, %3", a, b, c)
+
+
+def mask_and_flip(value: Value, mask: Value, flipped: Value) -> Value:
+    """`value & mask ^ flipped`, of which ptxas would make two instructions for two constants."""
+    table = 0xF0 & 0xCC ^ 0xAA
+    instruction = f"lop3.b32 %0, %1, %2, %3, {table}"
+    return _of_three("fusetir_mask_and_flip", instruction, value, mask, flipped)
 
 
 def permute_bytes(low: Value, high: Value, selector: Value) -> Value:
     """Four of the eight bytes of two registers. Each hexadecimal digit of `selector` picks one."""
     name = Const("__byte_perm", "str")
     return apply("tirx.call_pure_extern", name, low, high, selector, dtype="uint32")
+
+
+def _of_three(name: str, instruction: str, *registers: Value) -> Value:
+    source = Const(_OF_THREE.replace("NAME", name).replace("INSTRUCTION", instruction), "str")
+    return apply("tirx.cuda.func_call", Const(name, "str"), *registers, source, dtype="uint32")

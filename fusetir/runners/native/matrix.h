@@ -69,6 +69,14 @@ template <int FractionBits> void fma_pairs(unsigned& result, unsigned a, unsigne
 constexpr auto fma_rn_f16x2 = fma_pairs<10>;
 constexpr auto fma_rn_bf16x2 = fma_pairs<7>;
 
+// Bit `4a + 2b + c` of the table is the result for those three bits.
+inline void lop3_b32(unsigned& result, unsigned a, unsigned b, unsigned c, int table) {
+  unsigned bits = 0;
+  for (int row = 0; row < 8; row++)
+    if (table >> row & 1) bits |= (row & 4 ? a : ~a) & (row & 2 ? b : ~b) & (row & 1 ? c : ~c);
+  result = bits;
+}
+
 // Subnormals are kept, -0 is less than +0, and a NaN loses its payload.
 template <bool Greater> void extremum(Single& result, Single x, Single y) {
   float a = x.value, b = y.value;

@@ -7,17 +7,16 @@ vectors, each element that those need: for 32 terms of 4 bits, four words and on
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from fusetir.analysis.accesses import VECTOR_BYTES, largest, points, vector_width
 from fusetir.analysis.quantised import MOST_CODES_IN_A_WORD
 from fusetir.backends.gpu.counting import ADDRESS
 from fusetir.backends.gpu.machine import LINE_BYTES, Work
 from fusetir.codegen.code import Code
+from fusetir.codegen.pairs import Placement
 from fusetir.codegen.tiles import REGISTER_BYTES, Tile, write_fetch
 from fusetir.ir.index import Axis, Index, flatten, unflatten, volume
 from fusetir.ir.node import Substitution, derived
@@ -136,44 +135,56 @@ def _leaves(weights: Sequence[Value], varying: set[Axis]) -> Iterator[Load]:
 
 
 class StreamWriter:
-    """A thread's registers for `slots` runs, of which some are on their way while one is used."""
+    """A thread's registers for `steps` runs, and for as many that are on their way.
+
+    A deeper queue would gain nothing. A warp counts its loads together, and so cannot wait for the
+    oldest without waiting for them all.
+    """
 
     def __init__(
-        self, code: Code, stream: Stream, slots: int, first_column: Index, place: Substitution
+        self, code: Code, stream: Stream, steps: int, first_column: Index, place: Substitution
     ) -> None:
         """`place` fixes the batch. A column past the last repeats the last, and is never stored."""
-        self._code, self._stream, self._place = code, stream, place
+        self._code, self._stream, self._place, self._step = code, stream, place, Axis.fresh(steps)
         first = first_column // stream.column.extent
         self._group = least(first + stream.own_group, stream.group.extent - 1)
-        self._slot, self._registers = Axis.fresh(slots), {}
-        for each in stream.fetches:
-            slot = (self._slot,) if each in stream.moving else ()
-            axes, tensor = (*slot, stream.own_group, *each.tile.axes), each.load.tensor
-            held = code.array("fetched", tensor.dtype, points(axes), widened=tensor.widened)
-            self._registers[each] = held[flatten(axes)]
-        self._fetch([each for each in stream.fetches if each not in stream.moving], {})
+        self._current = {each: self._allocate(each) for each in stream.fetches}
+        self._next = {each: self._allocate(each) for each in stream.moving}
+        self._fetch({k: v for k, v in self._current.items() if k not in self._next}, {})
 
-    def request(self, slot: Index, run: Index) -> None:
+    def request(self, step: Index, run: Index) -> None:
         """Start to fetch a run, all of which must exist."""
-        self._fetch(self._stream.moving, {self._slot: slot, self._stream.run: run})
+        self._fetch(self._next, {self._step: step, self._stream.run: run})
 
-    def at(self, slot: Index, run: Index, column: Index, term: Index) -> Callable[[Any], Any]:
-        """Turns a weight, or a part of one, into its value at a thread's column and term."""
+    def receive(self, step: Index) -> None:
+        """Make the run that was last requested the current one."""
+        at = Substitution({self._step: step})
+        for each, registers in self._next.items():
+            with self._code.unrolled(self._stream.own_group, *each.tile.axes):
+                self._code.assign([(at(self._current[each]), at(registers))])
+
+    def at(self, step: Index, run: Index, column: Index, term: Index) -> Placement:
+        """At a thread's column, and a term of its current run."""
         stream, held = self._stream, {}
-        for each, registers in self._registers.items():
+        for each, registers in self._current.items():
             pairs = (each.column, stream.column), (each.term, stream.term)
             within = {own: axis.index // (axis.extent // own.extent) for own, axis in pairs}
             held[each.load] = Substitution(within)(registers)
         together = stream.column.extent
-        point = {self._slot: slot, stream.run: run, stream.term: term}
+        point = {self._step: step, stream.run: run, stream.term: term}
         point |= {stream.own_group: column // together, stream.column: column % together}
-        steps = [stream.place, Substitution(held), Substitution({stream.group: self._group})]
-        steps += Substitution(point), self._place
-        return lambda node: functools.reduce(lambda so_far, step: step(so_far), steps, node)
+        in_group, at_point = Substitution({stream.group: self._group}), Substitution(point)
+        from_registers = Substitution(held)
+        return lambda node: self._place(at_point(in_group(from_registers(stream.place(node)))))
 
-    def _fetch(self, fetches: Sequence[_Fetch], point: dict[Axis, Index]) -> None:
+    def _allocate(self, fetch: _Fetch) -> Load:
+        step = (self._step,) if fetch in self._stream.moving else ()
+        axes, tensor = (*step, self._stream.own_group, *fetch.tile.axes), fetch.load.tensor
+        held = self._code.array("fetched", tensor.dtype, points(axes), widened=tensor.widened)
+        return held[flatten(axes)]
+
+    def _fetch(self, registers: Mapping[_Fetch, Load], point: dict[Axis, Index]) -> None:
         at = Substitution(point | {self._stream.group: self._group})
         with self._code.unrolled(self._stream.own_group):
-            for each in fetches:
-                source = self._place(at(each.source))
-                write_fetch(self._code, each.tile, at(self._registers[each]), source)
+            for each, target in registers.items():
+                write_fetch(self._code, each.tile, at(target), self._place(at(each.source)))

@@ -153,14 +153,15 @@ class _Writer:
             layout.store(code, self.template.stores_of(self.totals), self.spans, self.at_batch)
 
     def _multiply_run(self, run: Index) -> None:
-        code, slot, terms = self.code, Index.of(0), self.template.portion
+        code, step, terms = self.code, Index.of(0), self.template.portion
         portion, term = Axis.fresh(self.template.run // terms), Axis.fresh(terms)
         within = flatten((portion, term))
         at_term = Substitution({self.layer.depth: run * self.template.run + within})
         tile = Tile((self.row,), term)
         held = tile.registers(code, "activation", self.activation.dtype)
-        from_registers = self.weights.at(slot, run, self.column.index, within)
-        self.weights.request(slot, run)
+        from_registers = self.weights.at(step, run, self.column.index, within)
+        self.weights.request(step, run)
+        self.weights.receive(step)
         with code.unrolled(portion):
             write_tile(code, tile, [(held, at_term(self.activation))])
             with code.unrolled(term):

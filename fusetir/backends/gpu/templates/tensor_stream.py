@@ -60,11 +60,12 @@ TALL_WARPS = ((4, 1),)
 TALL_ROWS = 64
 """From which a block takes long enough over a share for its warps to need no others."""
 MOST_TOTALS = 128
-FETCHED_REGISTERS = 56
-"""For the runs that are on their way. With 16 warps on a processor, that is 100 KB."""
-TURN_TERMS = 32
-"""Of one thread, between two barriers, if its runs are shorter."""
-MOST_STAGES = 4
+FETCHED_REGISTERS = 40
+"""For the runs of one turn. As many again take those of the next turn, which are on their way."""
+STEPS = (4, 2, 1)
+STAGES = 2
+TURNS_PRICED = 2
+"""For each arrangement of the warps, of the longest turns that fit."""
 
 
 class TensorStream(StreamTemplate):
@@ -87,7 +88,7 @@ class TensorStream(StreamTemplate):
                 tile = {"columns": beside * CORE_ROWS * own // count, "own": own // count}
                 tile |= {"rows": rows, "warps": warps}
                 if tile["columns"] < 2 * points(self.layer.columns) or own * beside <= 2:
-                    yield from itertools.islice(self._that_fit(tile, beside), 1)
+                    yield from itertools.islice(self._that_fit(tile, beside), TURNS_PRICED)
 
     def write(self, code: Code, grid: Grid, candidate: Candidate) -> None:
         _Writer(code, grid, self, candidate).write()
@@ -112,32 +113,28 @@ class TensorStream(StreamTemplate):
 
     def _that_fit(self, tile: TileChoices, beside: int) -> Iterator[Candidate]:
         """The candidates that shared memory and the registers can hold, longest turns first."""
-        threads, length = beside * tile["warps"] * CUDA_WARP, self.anatomy.length
-        shapes = [(run, 1) for run in self._runs]
-        shapes[:0] = [(self._runs[0], n) for n in (4, 2) if n * self._runs[0] <= TURN_TERMS]
+        threads, own = beside * tile["warps"] * CUDA_WARP, tile["own"] * len(self.weights)
+        shapes = [(self._runs[0], steps) for steps in STEPS] + [(run, 1) for run in self._runs[1:]]
         for run, steps in shapes:
             depth = steps * tile["warps"] * ROW_LANES * run
-            if depth > length and (run, steps) != shapes[-1]:
+            if depth > self.anatomy.length and (run, steps) != shapes[-1]:
                 continue
             # Each thread copies whole chunks, so a few rows of zeros may have to be added.
             rows = max(tile["rows"], threads // math.gcd(threads, depth // CHUNK))
             sums = tile["warps"] * min(rows, CORE_ROWS) * tile["columns"] * len(self.weights)
-            sum_bytes, stage_bytes = 4 * sums * (tile["warps"] > 1), 2 * rows * depth
-            registers = steps * self.stream(tile["own"], run).registers
-            room = (self.device.shared_bytes - sum_bytes) // stage_bytes
-            stages = min(room, max(FETCHED_REGISTERS // max(registers, 1), 2), MOST_STAGES)
-            stages = min(stages, -(-length // depth) + 1)
-            own = tile["own"] * len(self.weights)
-            live = 2 * own * max(rows // CORE_ROWS, 1) + stages * registers + own * CHUNK // 2
-            if stages >= 2 and live + 2 * SPARE_REGISTERS <= MOST_REGISTERS:
+            shared_bytes = STAGES * 2 * rows * depth + 4 * sums * (tile["warps"] > 1)
+            fetched = steps * self.stream(tile["own"], run).registers
+            live = 2 * own * max(rows // CORE_ROWS, 1) + 2 * fetched + own * CHUNK // 2
+            fits = fetched <= FETCHED_REGISTERS and live + SPARE_REGISTERS < MOST_REGISTERS
+            if shared_bytes <= self.device.shared_bytes and (fits or (run, steps) == shapes[-1]):
                 chosen = {**tile, "rows": rows, "run": run, "steps": steps}
                 yield self.priced(
                     chosen,
                     (CUDA_WARP, beside * tile["warps"]),
-                    self._work(chosen, threads, stages),
+                    self._work(chosen, threads),
                     live_registers=live,
-                    shared_bytes=stages * stage_bytes + sum_bytes,
-                    stages=stages,
+                    shared_bytes=shared_bytes,
+                    stages=STAGES,
                 )
 
     @derived
@@ -145,22 +142,22 @@ class TensorStream(StreamTemplate):
         longest = math.lcm(longest_run(self.weights[0], self.layer.depth), self.portion)
         return [run for run in (longest >> n for n in range(4)) if run % self.portion == 0]
 
-    def _work(self, tile: TileChoices, threads: int, stages: int) -> Work:
+    def _work(self, tile: TileChoices, threads: int) -> Work:
         run, own, length = tile["run"], tile["own"] * len(self.weights), self.anatomy.length
         row_tiles, share = max(tile["rows"] // CORE_ROWS, 1), ROW_LANES * run
         multiplies = own / 2 * row_tiles * share / CORE_TERMS
         reads = row_tiles * run / CHUNK
         each = Work(multiplies + reads, reads * CHUNK_LINES, multiplies=multiplies)
         each = each.plus(Work(self._unpacking), own * run)
-        each = each.plus(self.stream(tile["own"], run).work(ROW_LANES, CORE_ROWS))
+        stream = self.stream(tile["own"], run)
+        each = each.plus(stream.work(ROW_LANES, CORE_ROWS)).plus(Work(stream.registers))
         depth = tile["steps"] * tile["warps"] * share
         turns, chunks = -(-length // depth), tile["rows"] * depth / CHUNK / threads
         exist = min(points(self.layer.rows) / tile["rows"], 1)
         staging = self._staging._replace(cached_bytes=exist * CHUNK * 2)
         work = Work(exchanges=2 * turns).plus(staging, turns * chunks)
         work = work.plus(each, -(-length // (tile["warps"] * share)))
-        trips, awaited = max(turns / (stages - 1) - 1, 0), work.cached_bytes / (stages - 1)
-        work = work.plus(Work(waits=1, prefetches=trips, prefetched_bytes=awaited))
+        work = work.plus(Work(waits=1, prefetches=turns - 1, prefetched_bytes=work.cached_bytes))
         totals = 2 * own * row_tiles
         if tile["warps"] > 1:
             work = work.plus(Work(2 * totals, 3 * totals, exchanges=4 * row_tiles))
@@ -190,7 +187,7 @@ class _Writer:
     def __init__(self, code: Code, grid: Grid, template: TensorStream, chosen: Candidate) -> None:
         tile, layer = chosen.tile, template.layer
         self.code, self.grid, self.template, self.layer = code, grid, template, layer
-        self.rows, self.run, self.stages = tile["rows"], tile["run"], chosen.stages
+        self.rows, self.run = tile["rows"], tile["run"]
         self.columns, self.warps, self.step = (
             tile["columns"],
             tile["warps"],
@@ -215,41 +212,40 @@ class _Writer:
         self.weights = StreamWriter(
             code,
             template.stream(tile["own"], self.run),
-            self.stages * tile["steps"],
+            tile["steps"],
             self.first_column + self.spans[1].start,
             self.place,
         )
         self.depth = tile["steps"] * self.warps * ROW_LANES * self.run
-        size, dtype = self.stages * self.rows * self.depth, template.activation.dtype
+        size, dtype = STAGES * self.rows * self.depth, template.activation.dtype
         self.ring = code.array("slices", dtype, size, scope="shared", widened=False)
         self.dealt = Layout.dealt(self.rows, self.depth, grid.threads, CHUNK)
         self.staging = Staging(code, self.place(template.activation), self.dealt, may_copy=True)
 
     def write(self) -> None:
-        code, stages, total = self.code, self.stages, Axis.fresh(self.totals.size)
-        with code.unrolled(stage := Axis.fresh(stages)):
-            self._request_weights(stage.index, stage.index)
-            with code.when(below(stage.index, stages - 1)):
-                self._request_activations(stage.index, stage.index)
-                self.staging.deliver()
+        code, total = self.code, Axis.fresh(self.totals.size)
+        self._request(Index.of(0))
+        self.staging.deliver()
         with code.unrolled(total):
             code.assign([(self.totals[total], Const(0, "float32"))])
         if self.template.has_rest(ROW_LANES * self.run):
             self._multiply_rest()
-        turns = self.whole_shares.ceil_div(points([self.step]) * self.warps)
-        lap = Axis.fresh(self.layer.depth.extent.ceil_div(self.depth * stages))
-        turn = flatten((lap, stage))
-        with code.loop(lap, turns.ceil_div(stages)), code.unrolled(stage):
-            ptx.wait_for_copies(code, stages - 2)
+        turn = Axis.fresh(self.layer.depth.extent.ceil_div(self.depth))
+        with code.loop(turn, self.whole_shares.ceil_div(points([self.step]) * self.warps)):
+            with code.unrolled(self.step), code.when(self._exists(turn.index)):
+                self.weights.receive(self.step.index)
+            ptx.wait_for_copies(code, 0)
             # After this every warp has this turn's activations, and is done with the last turn's.
             code.barrier()
-            self._request_activations((stage.index + stages - 1) % stages, turn + stages - 1)
-            with code.unrolled(self.step), code.when(self._exists(turn)):
-                self._multiply_share(stage.index, turn)
-            self._request_weights(stage.index, turn + stages)
+            self._request(turn.index + 1)
+            with code.unrolled(self.step), code.when(self._exists(turn.index)):
+                self._multiply_share(turn.index)
             self.staging.deliver()
         ptx.wait_for_copies(code, 0)
-        self._add_up_and_store() if self.warps > 1 else self._store()
+        if self.warps > 1:
+            self._add_up_and_store()
+        else:
+            self._store()
 
     def _share(self, turn: Index) -> Index:
         return (turn * self.step.extent + self.step) * self.warps + self.warp
@@ -257,12 +253,10 @@ class _Writer:
     def _exists(self, turn: Index) -> Value:
         return below(self._share(turn), self.whole_shares)
 
-    def _slot(self, stage: Index) -> Index:
-        return stage * self.step.extent + self.step
-
-    def _request_weights(self, stage: Index, turn: Index) -> None:
+    def _request(self, turn: Index) -> None:
         with self.code.unrolled(self.step), self.code.when(self._exists(turn)):
-            self.weights.request(self._slot(stage), self._share(turn) * ROW_LANES + self.lane)
+            self.weights.request(self.step.index, self._share(turn) * ROW_LANES + self.lane)
+        self._request_activations(turn % STAGES, turn)
 
     def _request_activations(self, stage: Index, turn: Index) -> None:
         (row, term), lane = self.dealt.position, self.dealt.tile.lane
@@ -282,20 +276,20 @@ class _Writer:
         start = stage * self.depth * self.rows + share * self.rows * ROW_LANES * self.run
         return start + line * self.run + within * CHUNK
 
-    def _multiply_share(self, stage: Index, turn: Index) -> None:
+    def _multiply_share(self, turn: Index) -> None:
         code, terms = self.code, self.template.portion
         portion, pair = Axis.fresh(self.run // terms), Axis.fresh(terms // 2)
         chunk, lane, half, quarter = map(Axis.fresh, (terms // CHUNK, CHUNK, 2, 2))
         run = self._share(turn) * ROW_LANES + self.lane
         sides = [
             self.weights.at(
-                self._slot(stage), run, self.column.index, flatten((portion, pair)) * 2 + n
+                self.step.index, run, self.column.index, flatten((portion, pair)) * 2 + n
             )
             for n in range(2)
         ]
         row = (self.row_tile.index * CORE_ROWS + self.group) % self.rows
         share = self.step.index * self.warps + self.warp
-        source = self._in_ring(stage, share, row, self.lane, flatten((portion, chunk)))
+        source = self._in_ring(turn % STAGES, share, row, self.lane, flatten((portion, chunk)))
         activations = code.array("activation", self.ring.dtype, CHUNK, widened=False)
         with code.unrolled(portion):
             with code.unrolled(self.column, pair):
