@@ -12,7 +12,7 @@ from fusetir.analysis.anatomy import Anatomy
 from fusetir.backends.functions import Body
 from fusetir.backends.measurements import Measurements
 from fusetir.backends.template import AnyDevice, BaseTemplate, KernelLaunch, TemplateLaunch
-from fusetir.ir.kernel import Kernel, Opaque
+from fusetir.ir.kernel import Kernel, Opaque, Step
 from fusetir.ir.structure import structure_of
 from fusetir.ir.values import Tensor
 from fusetir.partition.backend import Candidate, Offer
@@ -62,6 +62,14 @@ class TemplateBackend(Generic[AnyDevice]):
     def splits(self, anatomy: Anatomy) -> SplitChoices:
         raise NotImplementedError
 
+    def can_launch(self, kernel: Kernel) -> bool:
+        """Whether the device's API can take the kernel as one launch."""
+        return True
+
+    def launchable(self, step: Step) -> Sequence[Step]:
+        """Steps that do what `step` does, each of which the device's API can take."""
+        return [step]
+
     def as_written(self, step: Opaque) -> KernelLaunch:
         raise NotImplementedError
 
@@ -101,8 +109,8 @@ class TemplateBackend(Generic[AnyDevice]):
 
     def _offer(self, anatomy: Anatomy) -> Offer:
         unsplit, splits = self._unsplit(anatomy), self.splits(anatomy)
-        candidates = [] if splits.are_needed else list(unsplit.candidates)
-        candidates += self._split_candidates(splits)
+        split = list(self._split_candidates(splits))
+        candidates = split if split and splits.are_needed else [*unsplit.candidates, *split]
         called = [replace(each, seconds=each.seconds + self.call_seconds) for each in candidates]
         return Offer(_ranked(called), unsplit.declined)
 
@@ -122,7 +130,9 @@ class TemplateBackend(Generic[AnyDevice]):
 
     def _split_candidates(self, splits: SplitChoices) -> Iterator[Candidate]:
         for count in splits.counts:
-            parts, whole = map(self._remembered, splits.halves(count))
+            if not all(map(self.can_launch, halves := splits.halves(count))):
+                continue
+            parts, whole = map(self._remembered, halves)
             for each in parts.candidates[:TILES_PER_SPLIT]:
                 seconds = each.seconds + whole.best.seconds
                 yield replace(each, seconds=seconds, split=count, combining=whole.best)

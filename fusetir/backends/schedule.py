@@ -67,7 +67,8 @@ def plan_schedule(
     def offer(kernel: Kernel) -> Offer:
         return backend.measurements.ranked(kernel, backend.offer(kernel))
 
-    variants = [v for step in steps for v in variants_of(step, backend.row_counts, backend.offer)]
+    pieces = [piece for step in steps for piece in backend.launchable(step)]
+    variants = [v for step in pieces for v in variants_of(step, backend.row_counts, backend.offer)]
     offers = [offer(each.step) if isinstance(each.step, Kernel) else None for each in variants]
     unlaunched = Schedule(program, replace(parts, steps=steps), (), (), packings, tuple(variants))
     return with_offers(unlaunched, offers, backend)

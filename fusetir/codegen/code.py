@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import numpy as np
 from tvm import ir, tirx
 
 from fusetir.codegen import bfloat16
@@ -37,6 +36,7 @@ class Code(Expressions):
 
     def __init__(self, device: Dialect, global_buffer: Callable[[Tensor], Any]) -> None:
         super().__init__(device)
+        self.has_int64 = device.has_int64
         self._global_buffer = global_buffer
         self._allocated: dict[Tensor, Any] = {}
         self._statements: list[Any] = []
@@ -150,11 +150,6 @@ class Code(Expressions):
             case Const(value, "float64") if self.device.kind == "cuda":
                 if (literal := float64_literal(value)) is not None:
                     return literal
-            case Const(value, dtype) if self.device.kind == "webgpu" and is_float(dtype):
-                if not math.isfinite(value):
-                    # WGSL has no such literal, and refuses a constant expression that makes one.
-                    bits = tirx.const(int(np.float32(value).view("uint32")), "uint32")
-                    return tirx.reinterpret("float32", self._in_register(bits))
             case Op("join", (low, high)):
                 halves = (self._stored(half.dtype, half) for half in (low, high))
                 return self._in_register(join(low.dtype, *halves))

@@ -12,14 +12,16 @@ from fusetir.backends.backend import TemplateBackend
 from fusetir.backends.functions import Body
 from fusetir.backends.gpu.device import Device
 from fusetir.backends.gpu.launches import with_wide_scalars, write_launch
+from fusetir.backends.gpu.limits import can_launch, launchable
 from fusetir.backends.gpu.machine import CALL_SECONDS
 from fusetir.backends.gpu.serial import SerialLaunch
 from fusetir.backends.gpu.splits import Splits
 from fusetir.backends.gpu.template import Template
 from fusetir.backends.gpu.templates import TEMPLATES
 from fusetir.backends.template import KernelLaunch
-from fusetir.ir.kernel import Kernel, Opaque
+from fusetir.ir.kernel import Kernel, Opaque, Step
 from fusetir.report import Reason
+from fusetir.rewrites.fission import tensors_of
 
 
 class GpuBackend(TemplateBackend[Device]):
@@ -32,8 +34,7 @@ class GpuBackend(TemplateBackend[Device]):
         self.runs_attention = device.runs_attention
 
     def objection(self, kernel: Kernel) -> Reason | None:
-        # One argument is kept for the sizes, which some APIs pass in a buffer.
-        if len(kernel.reads) + len(kernel.writes) >= self.device.arguments:
+        if len(tensors_of(kernel)) > self.device.arguments:
             return Reason("too-many-tensors", "the target allows a kernel fewer tensors")
         anatomy = Anatomy(kernel)
         if anatomy.disorder and not (self.runs_attention and anatomy.attention):
@@ -42,6 +43,12 @@ class GpuBackend(TemplateBackend[Device]):
 
     def splits(self, anatomy: Anatomy) -> Splits:
         return Splits(anatomy, self.device)
+
+    def can_launch(self, kernel: Kernel) -> bool:
+        return can_launch(kernel, self.device)
+
+    def launchable(self, step: Step) -> Sequence[Step]:
+        return launchable(step, self.device)
 
     def as_written(self, step: Opaque) -> SerialLaunch:
         return SerialLaunch(step, self.device)

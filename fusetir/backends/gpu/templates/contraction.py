@@ -25,7 +25,7 @@ from fusetir.codegen.code import Code
 from fusetir.codegen.layouts import Layout, Span, Tiling, across
 from fusetir.codegen.staging import Staging
 from fusetir.codegen.tiles import REGISTER_BYTES, write_tile
-from fusetir.ir.dtypes import bytes_of, working_type
+from fusetir.ir.dtypes import working_type
 from fusetir.ir.index import Axis, Index
 from fusetir.ir.node import Substitution, derived
 from fusetir.ir.values import Const, Load, Value, apply, below, loads_in
@@ -148,7 +148,7 @@ class Contraction(ProductTemplate):
 
     @derived
     def _itemsize(self) -> int:
-        return bytes_of(working_type(self.product.reduction.inits[0].dtype))
+        return self.device.bytes_in_a_block(working_type(self.product.reduction.inits[0].dtype))
 
     def _operand(self, value: Value, axes: tuple[Axis, ...], side: int) -> _Operand:
         load = largest(loads_in([value]))

@@ -61,7 +61,7 @@ class Transpose(Template):
     def candidates(self) -> Iterator[Candidate]:
         loads, read, written = self._crossing.loads, self._crossing.read, self._crossing.written
         threads = self.device.block_of(THREADS)
-        element_bytes = sum(load.tensor.itemsize for load in loads)
+        element_bytes = sum(self.device.bytes_in_a_block(load.tensor.stored_type) for load in loads)
         for side in SIDES:
             shared_bytes, elements = side * (side + 1) * element_bytes, side * side // threads
             if side > SIDES[-1] and shared_bytes > MOST_SQUARE_BYTES:
