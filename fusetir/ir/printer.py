@@ -17,7 +17,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from fusetir.ir.index import Axis, Index, Monomial, Quotient, Size
 from fusetir.ir.kernel import Kernel, Opaque, Step
 from fusetir.ir.node import Node
-from fusetir.ir.reductions import Operator, Reduced, Reduction, State
+from fusetir.ir.reductions import Operator, Reduced, Reduction, Running, State
 from fusetir.ir.values import (
     TRUE,
     Choose,
@@ -143,11 +143,14 @@ class _KernelPrinter:
 
     def _reduction(self, reduction: Reduction) -> str:
         combiner, ranges = reduction.combiner, self._ranges(reduction.axes, reduction.limits)
-        name = combiner.name if isinstance(combiner, Operator) else type(combiner).__name__
+        name = type(combiner).__name__
+        if isinstance(combiner, Operator | Running):
+            kind = "running_" if isinstance(combiner, Running) else ""
+            name = kind + _REDUCTIONS.get(combiner.name, combiner.name)
         terms = ", ".join(map(self._text, reduction.terms))
         inits = ", ".join(map(self._text, reduction.inits))
         start = "" if inits == "0" else f", from {inits}"
-        return f"{_REDUCTIONS.get(name, name)}({terms} for {ranges}{start})"
+        return f"{name}({terms} for {ranges}{start})"
 
     def _polynomial(self, terms: Sequence[tuple[Monomial, int]]) -> str:
         spelled = [(self._term(monomial, abs(c), len(terms)), monomial, c) for monomial, c in terms]

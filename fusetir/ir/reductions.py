@@ -35,6 +35,25 @@ class Operator(Combiner):
 
 
 @dataclass(frozen=True)
+class Running(Combiner):
+    """A sum or a product that stops at the element's own position, as in `cumsum`.
+
+    Neighbouring elements have nearly all their terms in common, so threads share the elements of
+    a row and not the terms of one element. Only a template for scans knows how.
+    """
+
+    name: str
+    in_any_order = False
+
+    @property
+    def operator(self) -> Operator:
+        return Operator(self.name)
+
+    def combine(self, ours: Sequence[Value], theirs: Sequence[Value]) -> tuple[Value, ...]:
+        return self.operator.combine(ours, theirs)
+
+
+@dataclass(frozen=True)
 class Position(Combiner):
     """Argmax or argmin, over pairs of a position and a value. NaN beats every number."""
 
@@ -76,7 +95,7 @@ class Recurrence(Combiner):
 class Reduction(Node):
     """`terms` combined over all points of `axes`, starting from `inits`.
 
-    Unless the combiner is a recurrence, starting from `inits` many times changes nothing.
+    If threads may share it, starting from `inits` many times changes nothing.
     """
 
     combiner: Combiner

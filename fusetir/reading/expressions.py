@@ -55,8 +55,12 @@ class Write:
 class ExpressionReader:
     """Reads expressions, given what their buffers and variables stand for."""
 
-    def __init__(self, tensors: dict[Any, Tensor], variables: Mapping[Any, Value]) -> None:
+    def __init__(
+        self, tensors: dict[Any, Tensor], variables: Mapping[Any, Value], *, for_a_gpu: bool = False
+    ) -> None:
         self.tensors = tensors
+        self.for_a_gpu = for_a_gpu
+        """Whether to make scans and scatters parallel. A CPU is better off with their loops."""
         self.variables = dict(variables)
         self.private: dict[Any, tuple[Tensor, tuple[Index, ...]]] = {}
         """For a buffer that is allocated inside loops, a tensor and this iteration's part of it."""

@@ -10,11 +10,11 @@ from collections.abc import Mapping, Sequence
 from itertools import product
 
 from fusetir.ir.index import Axis, Index
-from fusetir.ir.node import Substitution
+from fusetir.ir.node import Substitution, walk
 from fusetir.ir.reductions import Combiner, Operator, Position, Recurrence, Reduction, State
 from fusetir.ir.values import TRUE, Choose, Const, Load, Op, Value, apply, arguments_of, choose
 
-_IDENTITIES = {"add": 0, "mul": 1, "bit_xor": 0}
+IDENTITIES = {"add": 0, "mul": 1, "bit_xor": 0}
 _IDEMPOTENT = frozenset({"max", "min", "and", "or", "bit_and", "bit_or"})
 
 
@@ -31,6 +31,14 @@ def fold(
     starts = tuple(inits.get(target, target) for target in updates)
     results = _Fold(loops, condition, states).results(starts, steps)
     return dict(zip(updates, results, strict=True))
+
+
+def as_operator(step: Value, so_far: Value) -> tuple[str, Value] | None:
+    """The operator's name and the term, if `step` takes one into `so_far` in any order."""
+    if not isinstance(step, Op) or step.name not in {*IDENTITIES, *_IDEMPOTENT}:
+        return None
+    term = step.args[step.args[0] is so_far]
+    return (step.name, term) if so_far in step.args and so_far not in walk([term]) else None
 
 
 class _Fold:
@@ -50,19 +58,18 @@ class _Fold:
         )
 
     def _operator(self, state: State, start: Value, step: Value) -> Value | None:
-        if not isinstance(step, Op) or len(step.args) != 2 or state not in step.args:
+        found = as_operator(step, state)
+        if found is None or not self._is_stateless(found[1], self.condition):
             return None
-        term = step.args[step.args[0] is state]
-        if not self._is_stateless(term, self.condition):
-            return None
-        if step.name in _IDENTITIES:
-            identity = Const(_IDENTITIES[step.name], state.dtype)
+        name, term = found
+        if name in IDENTITIES:
+            identity = Const(IDENTITIES[name], state.dtype)
             term = choose(self.condition, term, identity)
-            (result,) = self._reduce(Operator(step.name), [identity], [term])
-            return result if start is identity else apply(step.name, start, result)
-        if step.name in _IDEMPOTENT and isinstance(start, Const):
+            (result,) = self._reduce(Operator(name), [identity], [term])
+            return result if start is identity else apply(name, start, result)
+        if isinstance(start, Const):
             term = choose(self.condition, term, start)
-            return self._reduce(Operator(step.name), [start], [term])[0]
+            return self._reduce(Operator(name), [start], [term])[0]
         return None
 
     def _position(self, starts: Sequence[Value], steps: Sequence[Value]) -> Sequence[Value] | None:

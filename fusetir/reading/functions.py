@@ -36,8 +36,8 @@ class Program:
         return frozenset(tensor for tensor, buffer in self.buffers.items() if buffer in params)
 
 
-def read_function(function: Any) -> Program:
-    reader = _reader_for(function)
+def read_function(function: Any, *, for_a_gpu: bool = False) -> Program:
+    reader = _reader_for(function, for_a_gpu=for_a_gpu)
     steps, checks = read_body(function.body, reader)
     return Program(function, steps, _inverted(reader.tensors), checks)
 
@@ -51,10 +51,10 @@ def read_in_order(function: Any) -> Program:
     return Program(function, (step,), _inverted(reader.tensors))
 
 
-def _reader_for(function: Any) -> ExpressionReader:
+def _reader_for(function: Any, *, for_a_gpu: bool = False) -> ExpressionReader:
     variables = scalars_of(function)
     tensors = {p: tensor_for(p, variables) for p in function.params[:] if tirx.is_buffer_var(p)}
-    return ExpressionReader(tensors, variables)
+    return ExpressionReader(tensors, variables, for_a_gpu=for_a_gpu)
 
 
 def _inverted(tensors: Mapping[Any, Tensor]) -> dict[Tensor, Any]:

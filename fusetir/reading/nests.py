@@ -22,6 +22,8 @@ from fusetir.reading.folds import fold
 from fusetir.reading.loops import Nest
 from fusetir.reading.overwrites import by_last_writer
 from fusetir.reading.positions import element_of
+from fusetir.reading.scans import as_a_scan
+from fusetir.reading.scatters import as_a_scatter
 from fusetir.reading.statements import execute
 from fusetir.reading.windows import with_whole_axes
 
@@ -36,7 +38,12 @@ def read_innermost(statement: Any, nest: Nest, reader: ExpressionReader) -> list
     if not writes or any(axis.extent.constant == 0 for axis in spatial):
         return []
     _check_regular(nest, writes, spatial)
-    is_trusted = _is_taken_on_trust(writes, spatial)
+    unproved = {target: _unproved_axes(target, spatial) for target in writes}
+    for target, write in writes.items():
+        through_data = free_in(index for index in target.indices if index.reads_memory)
+        if not unproved[target] <= through_data & write.declared_spatial:
+            return _scatter(nest, writes, target, reader)
+    is_trusted = any(unproved.values())
 
     still = [axis for axis, stop in nest.loops.items() if axis not in moving and stop.constant != 1]
     overwriting = _overwriting_axes(nest, writes, still)
@@ -48,9 +55,10 @@ def read_innermost(statement: Any, nest: Nest, reader: ExpressionReader) -> list
     if overwriting:
         return [stage for store in stores for stage in by_last_writer(store, overwriting)]
     kernel = Kernel(tuple(stores))
-    if not kernel.is_free_of_races:
-        return _reading_first(kernel, writes)
-    return _stages(kernel)
+    if kernel.is_free_of_races:
+        return _stages(kernel)
+    scan = as_a_scan(kernel) if reader.for_a_gpu else None
+    return _reading_first(kernel, writes) if scan is None else [scan]
 
 
 def _with_common_condition(nest: Nest, writes: Writes) -> tuple[Nest, Writes]:
@@ -72,16 +80,16 @@ def _check_regular(nest: Nest, writes: Writes, spatial: Sequence[Axis]) -> None:
         raise Unreadable("does not run its init once for each element")
 
 
-def _is_taken_on_trust(writes: Writes, spatial: Sequence[Axis]) -> bool:
-    """Whether only the blocks' word keeps the iterations apart. Raises if not even that does."""
-    is_trusted = False
-    for target, write in writes.items():
-        unproved = set(spatial) - determined_by([*target.indices, target.offset])
-        through_data = free_in(index for index in target.indices if index.reads_memory)
-        if not unproved <= through_data & write.declared_spatial:
-            raise Unreadable(f"may write one element of '{target.tensor.name}' twice")
-        is_trusted |= bool(unproved)
-    return is_trusted
+def _unproved_axes(target: Load, spatial: Sequence[Axis]) -> set[Axis]:
+    return set(spatial) - determined_by([*target.indices, target.offset])
+
+
+def _scatter(nest: Nest, writes: Writes, target: Load, reader: ExpressionReader) -> list[Kernel]:
+    is_worth_sorting = reader.for_a_gpu and len(writes) == 1
+    stages = as_a_scatter(nest, target, writes[target].value) if is_worth_sorting else None
+    if stages is None:
+        raise Unreadable(f"may write one element of '{target.tensor.name}' twice")
+    return stages
 
 
 def _overwriting_axes(nest: Nest, writes: Writes, still: Sequence[Axis]) -> list[Axis]:

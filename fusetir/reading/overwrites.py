@@ -14,8 +14,8 @@ from fusetir.ir.kernel import Kernel, Store
 from fusetir.ir.node import Substitution
 from fusetir.ir.reductions import Operator, Reduction
 from fusetir.ir.safety import branch, is_in_bounds
-from fusetir.ir.values import TRUE, Const, FromIndex, Value, apply, at_least
-from fusetir.reading.positions import POSITION, clamped, element_of
+from fusetir.ir.values import TRUE, Const, Value, apply, at_least
+from fusetir.reading.positions import POSITION, clamped, element_of, position_of
 
 
 def by_last_writer(store: Store, steps: Sequence[Axis]) -> list[Kernel]:
@@ -24,12 +24,12 @@ def by_last_writer(store: Store, steps: Sequence[Axis]) -> list[Kernel]:
     own = tuple(Axis.fresh(axis.extent) for axis in steps)
     writes = Substitution(dict(zip(steps, own, strict=True)))(store.condition)
     nowhere = Const(-1, POSITION)
-    term = apply("select", writes, FromIndex(flatten(own), POSITION), nowhere)
+    term = apply("select", writes, position_of(flatten(own)), nowhere)
     limits = tuple(axis.extent for axis in own)
     (found,) = Reduction(Operator("max"), own, limits, (nowhere,), (term,)).results
 
     last = element_of("last", rows, POSITION)
-    at_last = Substitution(unflatten(clamped(Index.of(last), volume(steps)), steps))
+    at_last = Substitution(unflatten(clamped(last, volume(steps)), steps))
     value, is_written = at_last(store.value), at_least(Index.of(last), 0)
     stores = Store(rows, last, found), _conditionally(store, value, is_written)
     return [Kernel((each,)) for each in stores]

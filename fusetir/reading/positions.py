@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusetir.ir.index import Axis, Index
-from fusetir.ir.values import Const, FromIndex, Load, Tensor, apply
+from fusetir.ir.values import Const, FromIndex, Load, Tensor, Value, apply
 
 POSITION = "int32"
 """The type of a stored position. Every target has it."""
@@ -17,7 +17,11 @@ def element_of(name: str, axes: Sequence[Axis], dtype: str, *, widened: bool = F
     return Load(tensor, tuple(axis.index for axis in axes))
 
 
-def clamped(position: Index, extent: Index) -> Index:
+def position_of(index: Index | int) -> Value:
+    return FromIndex(Index.of(index), POSITION)
+
+
+def clamped(position: Value, extent: Index) -> Index:
     """The nearest position within `extent`, in a form that shows its bounds."""
-    below_extent = apply("min", FromIndex(position, POSITION), FromIndex(extent - 1, POSITION))
+    below_extent = apply("min", position, position_of(extent - 1))
     return Index.of(apply("max", below_extent, Const(0, POSITION)))

@@ -13,13 +13,23 @@ def legalize() -> Any:
     """TVM's LegalizeOps, with its wrong values mended from TVM 0.27 on."""
     if not SUPPORTS_KERNELS:
         return relax.transform.LegalizeOps()
-    from fusetir.passes.legalization import identities, norms, precision, unbinding, zeros
+    from fusetir.passes.legalization import identities, norms, precision, scatters, unbinding, zeros
 
     operators = relax.transform.LegalizeOps(
-        precision.LEGALIZERS | norms.LEGALIZERS | zeros.LEGALIZERS
+        precision.LEGALIZERS | norms.LEGALIZERS | zeros.LEGALIZERS | scatters.LEGALIZERS
     )
     repairs = [unbinding.UnbindOuterLoops(), identities.StartFromIdentities()]
     return Sequential([operators, *repairs], name="Legalize")
+
+
+def dispatch() -> list[Any]:
+    """The passes for the operators that LegalizeOps leaves: sampling, sorts and scans."""
+    sampling, sorting = relax.backend.DispatchSampling(), relax.backend.DispatchSortScan()
+    if not SUPPORTS_KERNELS:
+        return [sampling, sorting]
+    from fusetir.passes.legalization.scans import LegalizeScans
+
+    return [sampling, LegalizeScans(), sorting]
 
 
 class LegalizeForGPU(Pass):

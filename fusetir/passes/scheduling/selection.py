@@ -44,7 +44,7 @@ def read_for_gpu(name: str, function: Any, calls: Sequence[KernelCall]) -> Progr
             f"Cannot make a GPU kernel of '{name}': it {reason}. If it is meant to run on the "
             "host, give it the attribute 'tirx.is_host_func'; otherwise write that part as loops."
         )
-    return read_program(_prepared(function), calls)
+    return read_program(_prepared(function), calls, for_a_gpu=True)
 
 
 def read_for_cpu(function: Any, calls: Sequence[KernelCall]) -> Program | str:
@@ -61,21 +61,23 @@ def read_for_cpu(function: Any, calls: Sequence[KernelCall]) -> Program | str:
     return f"computes with {odd[0]}, which has no vectors" if odd else program
 
 
-def read_program(function: Any, calls: Sequence[KernelCall] = ()) -> Program:
+def read_program(
+    function: Any, calls: Sequence[KernelCall] = (), *, for_a_gpu: bool = False
+) -> Program:
     may_overlap = not function.attrs.get("tirx.noalias") and any(c.writes_an_alias for c in calls)
-    return read_in_order(function) if may_overlap else _read(function)
+    return read_in_order(function) if may_overlap else _read(function, for_a_gpu)
 
 
 def _prepared(function: Any) -> Any:
     return with_true_identities(with_outer_loops_unbound(function))
 
 
-def _read(function: Any) -> Program:
+def _read(function: Any, for_a_gpu: bool) -> Program:
     """The function as it is written, or with its loops in blocks if that shows more stages."""
-    program = read_function(function)
+    program = read_function(function, for_a_gpu=for_a_gpu)
     if not _opaque_steps(program) or isinstance(lifted := lift_loops(function), str):
         return program
-    return min(program, read_function(lifted), key=_opaque_steps)
+    return min(program, read_function(lifted, for_a_gpu=for_a_gpu), key=_opaque_steps)
 
 
 def _opaque_steps(program: Program) -> int:

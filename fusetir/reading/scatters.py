@@ -1,0 +1,225 @@
+"""Makes a loop parallel that updates elements at indices from data, which may repeat.
+
+    for u < U, w < W:
+        y[index[u], w] += x[u, w]
+
+The updates are sorted by their *key*, the place that they go to. One thread then takes all those of
+one key and one `w`, in the loop's order. So the work is about U log U + U W, whatever the size of
+`y`, and every run gives the same bits. An update whose index is out of range is dropped.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from fusetir.ir.index import Axis, Index, flatten, unflatten, volume
+from fusetir.ir.kernel import Kernel, Store
+from fusetir.ir.node import Substitution, free_in
+from fusetir.ir.reductions import Operator, Recurrence, Reduction, State
+from fusetir.ir.safety import in_turn
+from fusetir.ir.values import (
+    FALSE,
+    Const,
+    FromIndex,
+    Load,
+    Value,
+    all_of,
+    apply,
+    at_least,
+    below,
+    choose,
+    loads_in,
+)
+from fusetir.reading.distinctness import determined_by, is_one_to_one
+from fusetir.reading.folds import as_operator
+from fusetir.reading.loops import Nest
+from fusetir.reading.positions import POSITION, clamped, element_of, position_of
+from fusetir.reading.sorting import Sorted, at, count_leading, sort
+
+MOST_UNSORTED = 16
+"""Updates that each thread can look through in less time than a launch takes."""
+MOST_UNCHUNKED = 256
+"""Updates that one thread may have to take in, if all have one key."""
+OPEN_CHUNK = 256
+"""The length of a chunk, where the number of updates is symbolic."""
+
+
+def as_a_scatter(nest: Nest, target: Load, value: Value) -> list[Kernel] | None:
+    """The stages, if each step updates `target` from its old value and other tensors."""
+    loads = [*loads_in([*nest.conditions, *target.indices])]
+    loads += (load for load in loads_in([value]) if load is not target)
+    if (
+        nest.inits
+        or any(map(nest.is_ragged, nest.loops))
+        or not any(index.reads_memory and index.free for index in target.indices)
+        or any(load.tensor is target.tensor for load in loads)
+    ):
+        return None
+    return _Scatter(nest, target, value).stages()
+
+
+class _Scatter:
+    def __init__(self, nest: Nest, target: Load, value: Value) -> None:
+        self.target, self.value = target, value
+        # Points of these axes never meet. The other loops count the updates.
+        self.apart = determined_by(target.indices)
+        self.steps = [axis for axis in nest.loops if axis not in self.apart]
+        self.update = Axis.fresh(volume(self.steps))
+        self.keyed = {
+            dimension: Axis.fresh(extent)
+            for dimension, extent in enumerate(target.tensor.shape)
+            if not is_one_to_one(target.indices[dimension])
+        }
+        self.places = volume(self.keyed.values())
+        self.computed_key = self._at_update(self.update.index, self._key(nest))
+        self.rows = [a for a in nest.loops if a in self.apart and a in self.computed_key.free]
+        self.key = element_of("key", [*self.rows, self.update], self.computed_key.dtype)
+        self.outer = free_in(target.indices[: max(self.keyed)])
+        self.loops = [axis for axis in nest.loops if axis in self.apart]
+
+    def stages(self) -> list[Kernel]:
+        count = self.update.extent.constant
+        keys = Kernel((Store((*self.rows, self.update), self.key, self.computed_key),))
+        if count is not None and count <= MOST_UNSORTED:
+            return [keys, self._unsorted()] if count else []
+        ordered = sort(self.key, self.rows, self.update)
+        applying = self._accumulate(ordered) if self._reads_target else [self._overwrite(ordered)]
+        stages = [keys, *ordered.stages, *applying]
+        return [s.with_axes({axis: (Axis.fresh(axis.extent),) for axis in s.axes}) for s in stages]
+
+    @property
+    def _reads_target(self) -> bool:
+        return self.target in loads_in([self.value])
+
+    def _key(self, nest: Nest) -> Value:
+        """The position among the places, or their number for an update that is not made."""
+        indices = {axis: self.target.indices[d] for d, axis in self.keyed.items()}
+        has_wide = any(load.dtype.endswith("int64") for load in loads_in(indices.values()))
+        most = self.places.bounds[1]
+        dtype = POSITION if most < 2**31 or (most == math.inf and not has_wide) else "int64"
+        in_range = all_of(
+            test for axis, i in indices.items() for test in (at_least(i, 0), below(i, axis.extent))
+        )
+        place = FromIndex(Substitution(indices)(flatten(list(indices))), dtype)
+        return choose(in_turn([*nest.conditions, in_range]), place, FromIndex(self.places, dtype))
+
+    def _unsorted(self) -> Kernel:
+        """The first update with each key looks through the others."""
+        earlier, other = Axis.fresh(self.update.extent), Axis.fresh(self.update.extent)
+        repeats = apply("and", below(earlier.index, self.update.index), self._shares(earlier))
+        (is_repeat,) = Reduction(
+            Operator("or"), (earlier,), (earlier.extent,), (FALSE,), (repeats,)
+        ).results
+
+        def step(total: Value) -> Value:
+            return choose(self._shares(other), self._updated(total, other.index), total)
+
+        start = self._place(self.key) if self._reads_target else Const(0, self.target.dtype)
+        value = _in_order(start, other, other.extent, step)
+        return self._stage(self.key, value, apply("not", is_repeat))
+
+    def _shares(self, other: Axis) -> Value:
+        return apply("eq", at(self.key, other.index), self.key)
+
+    def _overwrite(self, ordered: Sorted) -> Kernel:
+        value = self._at_update(self._origin(ordered, self.update.index), self.value)
+        return self._stage(ordered.key, value, self._differs(ordered, self.update.index + 1))
+
+    def _accumulate(self, ordered: Sorted) -> list[Kernel]:
+        """The first update with each key takes in the others, and whole chunks of them at once."""
+        start, count = self.update.index, self.update.extent
+        is_first = self._differs(ordered, start - 1)
+        end = element_of("end", [*self.rows, self.update], POSITION)
+        found = count_leading(
+            lambda other: apply("le", at(ordered.key, other), ordered.key),
+            Index.of(0),
+            count.constant,
+            count,
+        )
+        stages = [Kernel((Store((*self.rows, self.update), end, found, is_first),))]
+        stop, total = clamped(end, count + 1), self._place(ordered.key)
+        gap_start, gap = stop, Index.of(0)
+        operator = as_operator(self.value, self.target)
+        if operator is not None and count.bounds[1] > MOST_UNCHUNKED:
+            name, term = operator
+            length = OPEN_CHUNK if count.constant is None else _near_root(count.constant)
+            chunk = Axis.fresh(count // length)
+            partial = element_of("partial", self._axes(chunk), self.target.dtype, widened=True)
+            stages.append(self._chunks(ordered, partial, chunk, length, name, term))
+            first = start.ceil_div(length)
+            whole = Index.of(apply("max", position_of(stop // length - first), Const(0, POSITION)))
+            each = Axis.fresh(chunk.extent)
+            taken = Substitution({chunk: first + each})(partial)
+            total = _in_order(total, each, whole, lambda t: _combined(name, t, taken))
+            gap_start, gap = first * length, whole * length
+        step = Axis.fresh(count)
+        skipped = apply("select", below(start + step, gap_start), position_of(0), position_of(gap))
+        origin = self._origin(ordered, start + step + (skipped if gap.terms else 0))
+        total = _in_order(total, step, stop - start - gap, lambda t: self._updated(t, origin))
+        return [*stages, self._stage(ordered.key, total, is_first)]
+
+    def _chunks(
+        self, ordered: Sorted, partial: Load, chunk: Axis, length: int, name: str, term: Value
+    ) -> Kernel:
+        """The total of each chunk of sorted updates that all have one key."""
+        start, step = chunk.index * length, Axis.fresh(length - 1)
+        first, last = (at(ordered.key, start + n) for n in (0, length - 1))
+        head, rest = (
+            self._at_update(self._origin(ordered, position), term)
+            for position in (start, start + step + 1)
+        )
+        total = _in_order(head, step, step.extent, lambda t: _combined(name, t, rest))
+        is_uniform = apply("and", apply("eq", first, last), self._is_made(first))
+        return Kernel((Store(self._axes(chunk), partial, total, is_uniform),))
+
+    def _stage(self, key: Load, value: Value, is_responsible: Value) -> Kernel:
+        condition = in_turn([self._is_made(key), is_responsible])
+        return Kernel((Store(self._axes(self.update), self._place(key), value, condition),))
+
+    def _axes(self, along: Axis) -> tuple[Axis, ...]:
+        """In the order of the target's dimensions, so that neighbouring threads write together."""
+        outer = [axis for axis in self.loops if axis in self.outer]
+        return (*outer, along, *(axis for axis in self.loops if axis not in self.outer))
+
+    def _place(self, key: Load) -> Load:
+        point = unflatten(Index.of(key), list(self.keyed.values()))
+        indices = enumerate(self.target.indices)
+        return Load(
+            self.target.tensor,
+            tuple(point[self.keyed[d]] if d in self.keyed else index for d, index in indices),
+        )
+
+    def _is_made(self, key: Load) -> Value:
+        return apply("lt", key, FromIndex(self.places, key.dtype))
+
+    def _differs(self, ordered: Sorted, neighbour: Index) -> Value:
+        """Whether the sorted key at `neighbour`, if there is one, is another."""
+        exists = apply("and", at_least(neighbour, 0), below(neighbour, self.update.extent))
+        same = in_turn([exists, apply("eq", at(ordered.key, neighbour), ordered.key)])
+        return apply("not", same)
+
+    def _origin(self, ordered: Sorted, position: Index) -> Index:
+        return clamped(at(ordered.origin, position), self.update.extent)
+
+    def _updated(self, total: Value, update: Index) -> Value:
+        if (operator := as_operator(self.value, self.target)) is not None:
+            return _combined(operator[0], total, self._at_update(update, operator[1]))
+        return self._at_update(update, Substitution({self.target: total})(self.value))
+
+    def _at_update(self, update: Index, value: Value) -> Value:
+        return Substitution(unflatten(update, self.steps))(value)
+
+
+def _in_order(start: Value, axis: Axis, limit: Index, step: Callable[[Value], Value]) -> Value:
+    total = State(object(), start.dtype)
+    return Reduction(Recurrence((total,)), (axis,), (limit,), (start,), (step(total),)).results[0]
+
+
+def _combined(name: str, total: Value, term: Value) -> Value:
+    return Operator(name).combine([total], [term])[0]
+
+
+def _near_root(count: int) -> int:
+    """With chunks of this length, a thread takes in about as many of them as single updates."""
+    return 1 << (count.bit_length() - 1) // 2
