@@ -22,6 +22,7 @@ from fusetir.tools.verification.errors import CannotRun, first_line
 
 LAUNCH_SECONDS = 3600
 """Without a GPU, one large matrix product takes many minutes."""
+_PLACES = {"cuda": "on the CPU runner", "opencl": "under Oclgrind", "webgpu": "under wgpu"}
 
 
 def is_emulated(target: tvm.target.Target) -> bool:
@@ -36,12 +37,14 @@ def place(target: tvm.target.Target) -> str:
     """Where an `Optimized` runs."""
     if not is_emulated(target):
         return "on the GPU" if is_gpu(target) else "on the CPU"
-    return "under Oclgrind" if target.kind.name == "opencl" else "on the CPU runner"
+    return _PLACES.get(target.kind.name, "nowhere")
 
 
 def require_runner(target: tvm.target.Target) -> None:
-    if is_gpu(target) and target.kind.name not in ("cuda", "opencl"):
-        raise CannotRun(f"{target.kind.name} kernels cannot be run here; CUDA and OpenCL ones can")
+    if is_gpu(target) and target.kind.name not in _PLACES:
+        raise CannotRun(
+            f"{target.kind.name} kernels cannot be run here; CUDA, OpenCL and WebGPU ones can"
+        )
 
 
 class Optimized:
