@@ -1,3 +1,6 @@
+import math
+import re
+
 from tvm.relax import op
 
 from tests.gpu.support import module
@@ -12,3 +15,13 @@ def stack(layers=3, rows=256):
         return op.nn.softmax(x)
 
     return module(model, [rows, 512], [512, 1024], [1024, 512])
+
+
+def threads_in(source):
+    return {
+        name: int(n) for n, name in re.findall(r"__launch_bounds__\((\d+)[^)]*\) (\w+)", source)
+    }
+
+
+def threads_of(launches):
+    return {launch.name: math.prod(launch.threads) for launch in launches if launch.threads}

@@ -11,7 +11,7 @@ from fusetir.partition import reasons
 from fusetir.report import Reason
 from fusetir.testing import device_source
 from fusetir.tools.explanation.layers import Run, runs
-from tests.explanation.support import stack
+from tests.explanation.support import stack, threads_in, threads_of
 from tests.fusion import support as fusion
 from tests.gpu.support import H100, module, templates
 
@@ -106,10 +106,30 @@ def test_tensors_of_one_name_keep_their_own_reasons():
     assert len(set(distinct)) > 2 and boundaries(lambda _: "t") == distinct
 
 
-def test_a_kernel_of_tvms_counts_at_the_sizes_of_its_call():
-    result = fusetir.explain(module(lambda x: op.cumsum(x, axis=1), [3, 40]), H100)
-    assert (result.after.bytes_moved, result.assumed_sizes) == (2 * 4 * 120, {})
+def test_kernels_of_tvms_have_their_own_threads_and_the_sizes_of_their_call():
+    mod = module(lambda x: op.sort(x, axis=1), [3, 40])
+    result = fusetir.explain(mod, H100)
+    (function,) = result.functions
+    assert threads_of(function.launches) == threads_in(
+        device_source(fusetir.optimize(H100)(mod), H100)
+    )
+    assert (function.launches[0].bytes_moved, result.assumed_sizes) == (2 * 4 * 120, {})
     assert [note.kind for note in result.notes] == ["left"]
+
+
+def test_variants_are_shown_and_not_counted_and_a_size_keeps_to_its_bound():
+    mod = module(op.matmul, (("rows", 1024), "float16"), ((1024, 1024), "float16"))
+    mod["main"] = mod["main"].with_attr("tir_var_upper_bound", {"rows": 100})
+    result = fusetir.explain(mod, H100)
+    (function,) = result.functions
+    assert result.assumed_sizes == {"rows": 100}
+    assert function.variants and result.after.kernels == len(function.launches) <= 2
+    assert threads_of(function.launches + function.variants) == threads_in(
+        device_source(fusetir.optimize(H100)(mod), H100)
+    )
+    for rows in range(1, 101):
+        launches = function.launches + function.variants
+        assert sum(eval(each, {"rows": rows}) for each in {x.condition for x in launches}) == 1
 
 
 def test_wraps_and_fallbacks_are_noted():

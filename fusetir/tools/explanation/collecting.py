@@ -8,14 +8,13 @@ from string import digits
 
 from tvm import relax, s_tir, tirx
 
-from fusetir.ir.index import TYPICAL_SIZE
 from fusetir.ir.node import deep_recursion
 from fusetir.passes.pipelines import has_backend
 from fusetir.passes.stages import Stages
 from fusetir.queries import functions_by_name
 from fusetir.report import Reason
 from fusetir.targets import name_of_target
-from fusetir.tools.explanation.flow import Site, call_sites, unfused_callees
+from fusetir.tools.explanation.flow import Site, call_sites, left_to_the_runtime, unfused_callees
 from fusetir.tools.explanation.launches import Description, describe_all
 from fusetir.tools.explanation.records import Boundary, Call, Facts, Function, Note, Totals
 
@@ -36,6 +35,7 @@ def collect(stages: Stages) -> Facts:
     sites = call_sites(fused)
     counts = Counter(site.callee for site in sites)
     _log.info("Planning kernels")
+    counts.update(dict.fromkeys(left_to_the_runtime(fused, counts), 0))
     described = describe_all(fused, counts, stages.target)
     graph = _graph(sites, stages)
     notes = [
@@ -45,15 +45,21 @@ def collect(stages: Stages) -> Facts:
         target=name_of_target(stages.target),
         before=_unfused_totals(stages),
         after=_totals(described, counts),
-        assumed_sizes={size: TYPICAL_SIZE for each in described.values() for size in each.sizes},
+        assumed_sizes=_assumed_sizes(described),
         functions=tuple(
-            Function(name, calls, _operators(name, stages), described[name].launches)
-            for name, calls in counts.items()
+            Function(name, counts[name], _operators(name, stages), each.launches, each.variants)
+            for name, each in described.items()
         ),
         boundaries=(*_between_functions(graph), *_inside_functions(described, counts)),
-        notes=(*notes, *(note for each in described.values() for note in each.fallbacks)),
+        notes=(*notes, *(note for each in described.values() for note in each.notes)),
         graph=graph,
     )
+
+
+def _assumed_sizes(described: Mapping[str, Description]) -> dict[str, int]:
+    """Where entries bound sizes of one name differently, the least, which keeps to them all."""
+    sizes = [size for each in described.values() for size in each.sizes.items()]
+    return {name: min(value for other, value in sizes if other == name) for name, _ in sizes}
 
 
 def _totals(described: Mapping[str, Description], counts: Mapping[str, int]) -> Totals:
@@ -132,4 +138,5 @@ def _inside_functions(
 ) -> Iterator[Boundary]:
     for name, description in described.items():
         for reason, count in Counter(description.boundaries).items():
-            yield Boundary(name, (name,), reason.message, count * counts[name], (reason.code,))
+            times = count * max(counts[name], 1)
+            yield Boundary(name, (name,), reason.message, times, (reason.code,))

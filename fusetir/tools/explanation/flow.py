@@ -1,7 +1,7 @@
 """Reads which calls of PrimFuncs a module makes, and how results flow between them."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,9 +31,8 @@ def call_sites(mod: tvm.IRModule) -> list[Site]:
         producers: defaultdict[Any, set[int]] = defaultdict(set)
         for binding in _bindings(function.body):
             inputs = set().union(*(producers[var] for var in variables_in(binding.value)))
-            if call := KernelCall.of(binding.value):
+            if callee := _kernel_called(mod, binding.value):
                 producers[binding.var] = {len(sites)}
-                callee = str(call.callee.name_hint)
                 sites.append(Site(caller, callee, tuple(sorted(inputs)), [binding.var.name]))
                 continue
             producers[binding.var] = inputs
@@ -49,11 +48,30 @@ def unfused_callees(mod: tvm.IRModule, name: str) -> list[str]:
         return [name]
     callees = []
     for expr in subexpressions(function):
-        if call := KernelCall.of(expr):
-            callees.append(str(call.callee.name_hint))
+        if callee := _kernel_called(mod, expr):
+            callees.append(callee)
         elif isinstance(expr, ir.Call) and _is_group(mod, expr.op):
             callees += unfused_callees(mod, expr.op.name_hint)
     return callees
+
+
+def left_to_the_runtime(mod: tvm.IRModule, called: Collection[str]) -> list[str]:
+    """The other PrimFuncs that can run: those that are passed to something, or are public."""
+    functions = functions_by_name(mod, relax.Function).values()
+    parts = (part for function in functions for part in subexpressions(function))
+    passed = {str(part.name_hint) for part in parts if isinstance(part, ir.GlobalVar)}
+    return [
+        name
+        for name, kernel in functions_by_name(mod, tirx.PrimFunc).items()
+        if name not in called and (name in passed or "global_symbol" in kernel.attrs)
+    ]
+
+
+def _kernel_called(mod: tvm.IRModule, expr: Any) -> str | None:
+    call = KernelCall.of(expr)
+    callee = call.callee if call else getattr(expr, "op", None)
+    is_kernel = isinstance(callee, ir.GlobalVar) and isinstance(mod[callee], tirx.PrimFunc)
+    return str(callee.name_hint) if callee is not None and is_kernel else None
 
 
 def _is_group(mod: tvm.IRModule, callee: Any) -> bool:

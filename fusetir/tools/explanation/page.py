@@ -42,10 +42,15 @@ def page(facts: Facts, stages: Stages) -> str:
         tag("style", resources.files(__package__).joinpath("page.css").read_text("utf-8")),
     )
     hint = tag("p", "Choose a group to see its code. Point at an arrow to see why it is there.")
+    links = (
+        tag("p", tag("a", f"{numbers[f.name]}. {f.name}", href=f"#function-{numbers[f.name]}"))
+        for f in facts.functions
+        if not f.calls
+    )
     body = tag(
         "body",
         tag("h1", summary(facts)),
-        tag("main", draw(facts), tag("aside", hint, *sections)),
+        tag("main", draw(facts), tag("aside", hint, *sections, *links)),
         *map(_table, tables(facts)),
     )
     return f"<!DOCTYPE html>\n{serialized(tag('html', head, body, lang='en'))}\n"

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class KernelSummary:
-    """One GPU kernel. What is not known, as for a function that came scheduled, is None."""
+    """One GPU kernel. What is not known, as the template of one that came scheduled, is None."""
 
     name: str
     bytes_moved: int
@@ -19,10 +19,13 @@ class KernelSummary:
     blocks: int | str | None = None
     """A formula if it depends on a symbolic size."""
     threads: tuple[int, int] | None = None
+    """Along x, and along y and z together."""
     shared_bytes: int | None = None
     uses_tensor_cores: bool | None = None
     candidates: tuple[Candidate, ...] = ()
     """The one that was chosen, then the runners-up. A split's first launch has those of both."""
+    condition: str | None = None
+    """The sizes at which the host chooses it, if it has a choice."""
 
 
 @dataclass(frozen=True)
@@ -31,8 +34,12 @@ class Function:
 
     name: str
     calls: int
+    """0 if only the runtime calls it, as a KV cache does the kernels that it is handed."""
     operators: tuple[str, ...]
     launches: tuple[KernelSummary, ...]
+    """Those of one call, at the assumed sizes."""
+    variants: tuple[KernelSummary, ...] = ()
+    """Those that the host launches instead, at other sizes."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +68,7 @@ class Boundary:
 @dataclass(frozen=True)
 class Note:
     kind: str
-    """"wrapped", "split", "left", "fused" or "fallback"."""
+    """"wrapped", "split", "left", "fused", "fallback" or "trusted"."""
     subject: str
     message: str
     code: str | None = None

@@ -33,8 +33,19 @@ def tables(facts: Facts) -> list[Table]:
     kernels = Table(
         "Kernels",
         ("#", "Calls", "Operators", "Template", "Launch", "Shared", "Moved", "Tensor cores"),
-        tuple(row for f in facts.functions for row in _kernel_rows(numbers[f.name], f)),
+        tuple(row for f in facts.functions if f.calls for row in _kernel_rows(numbers[f.name], f)),
         numeric=("#", "Calls", "Shared", "Moved"),
+    )
+    of_the_runtime = Table(
+        "Kernels that the runtime launches",
+        ("#", "Kernel", "Template", "Launch", "Shared"),
+        tuple(
+            (numbers[f.name], launch.name, *_launch_cells(launch))
+            for f in facts.functions
+            if not f.calls
+            for launch in (*f.launches, *f.variants)
+        ),
+        numeric=("#", "Shared"),
     )
     candidates = Table(
         "Candidates",
@@ -61,7 +72,9 @@ def tables(facts: Facts) -> list[Table]:
         ("Kind", "Subject", "Reason"),
         tuple((note.kind, note.subject, note.message) for note in facts.notes),
     )
-    return [table for table in (kernels, candidates, boundaries, notes) if table.rows]
+    return [
+        table for table in (kernels, of_the_runtime, candidates, boundaries, notes) if table.rows
+    ]
 
 
 def function_numbers(facts: Facts) -> dict[str, str]:
@@ -80,16 +93,17 @@ def _kernel_rows(number: str, function: Function) -> Iterator[tuple[str, ...]]:
     heading = (number, str(function.calls), " ".join(function.operators))
     if not function.launches:
         yield (*heading, "nothing to run", *[UNKNOWN] * 4)
-    for launch in function.launches:
-        yield (*heading, *_launch_cells(launch))
+    for launch in (*function.launches, *function.variants):
+        tensor_cores = {True: "yes", False: "no", None: UNKNOWN}[launch.uses_tensor_cores]
+        yield (*heading, *_launch_cells(launch), in_units(launch.bytes_moved), tensor_cores)
         heading = ("", "", "")
 
 
 def _candidate_rows(number: str, function: Function) -> Iterator[tuple[str, ...]]:
-    for launch in function.launches:
+    for launch in (*function.launches, *function.variants):
         for rank, each in enumerate(launch.candidates):
             shape = _shape(each.launch.blocks, each.launch.threads)
-            choice = "runner-up" if rank else "chosen"
+            choice = "runner-up" if rank else _with_condition("chosen", launch)
             yield number, choice, str(each), shape, f"{each.seconds * 1e6:.2f} us"
             number = ""
 
@@ -99,11 +113,14 @@ def _shape(blocks: int | str, threads: tuple[int, int]) -> str:
     return f"{blocks} x {x}" if y == 1 else f"{blocks} x ({x}, {y})"
 
 
+def _with_condition(text: str, launch: KernelSummary) -> str:
+    return f"{text} if {launch.condition}" if launch.condition else text
+
+
 def _launch_cells(launch: KernelSummary) -> tuple[str, ...]:
-    moved = in_units(launch.bytes_moved)
-    if launch.template is None or launch.threads is None:
-        return UNKNOWN, UNKNOWN, UNKNOWN, moved, UNKNOWN
     blocks = launch.blocks if isinstance(launch.blocks, int) else f"({launch.blocks})"
-    shape = _shape(blocks, launch.threads)
-    tensor_cores = "yes" if launch.uses_tensor_cores else "no"
-    return launch.template, shape, in_units(launch.shared_bytes or 0), moved, tensor_cores
+    return (
+        _with_condition(launch.template or UNKNOWN, launch),
+        _shape(blocks, launch.threads) if launch.threads else UNKNOWN,
+        UNKNOWN if launch.shared_bytes is None else in_units(launch.shared_bytes),
+    )
