@@ -7,6 +7,7 @@ After:  call_packed(LAUNCH, "add_kernel", A.data, <bytes of A>, n, 4, 128)
 import ctypes
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -55,6 +56,12 @@ class HostProgram:
         poison: int = vm.POISON,
     ) -> list[vm.Array]:
         """Call `entry`. Each launch is checked against the target, then given to `execute`."""
+        with self.started(execute, poison) as machine:
+            return vm.call_in(machine, tvm.cpu(), entry, args)
+
+    @contextmanager
+    def started(self, execute: Callable[[Launch], None], poison: int = vm.POISON) -> Iterator[Any]:
+        """A virtual machine for several calls, which may share an object such as a KV cache."""
 
         def on_launch(kernel: str, *values: Any) -> None:
             launch = self._read_launch(str(kernel), iter(values))
@@ -63,7 +70,7 @@ class HostProgram:
 
         token = _current_run.set(_Run(on_launch, poison))
         try:
-            return vm.call(self._executable, tvm.cpu(), entry, args, poison)
+            yield vm.start(self._executable, tvm.cpu(), poison)
         finally:
             _current_run.reset(token)
 

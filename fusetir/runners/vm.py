@@ -2,7 +2,7 @@
 
 import ctypes
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,11 @@ def call(
     executable: Any, device: Any, entry: str, args: Sequence[Any], poison: int = POISON
 ) -> list[Array]:
     """The flattened results of `entry`, which is given copies of `args`."""
+    return call_in(start(executable, device, poison), device, entry, args)
+
+
+def start(executable: Any, device: Any, poison: int = POISON) -> Any:
+    """A virtual machine whose new tensors are filled with `poison`."""
 
     def poison_new_tensor(_function: Any, name: str, before: bool, result: Any, *_: Any) -> None:
         # Each tensor, not each allocation: planned storage still holds its last tenant's values.
@@ -32,6 +37,11 @@ def call(
 
     machine = relax.VirtualMachine(executable, device, memory_cfg="naive")
     machine.set_instrument(poison_new_tensor)
+    return machine
+
+
+def call_in(machine: Any, device: Any, entry: str, args: Sequence[Any]) -> list[Array]:
+    """As `call`. An object of the runtime is passed as it is, and is left out of the results."""
     return _flatten(machine[entry](*(_to_device(arg, device) for arg in to_plain(tuple(args)))))
 
 
@@ -75,12 +85,11 @@ def _to_device(value: Any, device: Any) -> Any:
 
 
 def _flatten(value: Any) -> list[Array]:
-    if value is None:
-        return []
     if isinstance(value, tvm.runtime.Tensor):
         return [value.numpy()]
     if isinstance(value, tvm_ffi.Shape):
         return [np.array(value, "int64")]
     if isinstance(value, int | float | str):
         return [np.array(value)]
-    return [leaf for item in value for leaf in _flatten(item)]
+    items = value if isinstance(value, Iterable) else ()
+    return [leaf for item in items for leaf in _flatten(item)]

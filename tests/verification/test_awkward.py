@@ -42,9 +42,14 @@ LOOK_ALIKES = {
     ),
     "masks of -inf": (op.add, lambda x, y: op.maximum(x + y, constant(-1e30)), [[4, 9], [9]]),
     "integers over their whole range": (
-        lambda x: op.right_shift(x, constant(28, "uint32")),
-        op.zeros_like,
+        lambda x: op.maximum(x, constant(1 << 20, "uint32")),
+        lambda x: op.full_like(x, constant(1 << 20, "uint32")),
         [((16,), "uint32")],
+    ),
+    "float8 of every exponent": (
+        lambda x: op.astype(x, "float32"),
+        lambda x: op.minimum(op.astype(x, "float32"), constant(16)),
+        [((256,), "float8_e4m3fn")],
     ),
     "n = 70002": (
         lambda x: op.sum(op.ones_like(x)),

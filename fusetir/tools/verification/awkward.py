@@ -8,12 +8,21 @@ from typing import Any
 import numpy as np
 
 from fusetir.runners.vm import Array
-from fusetir.tools.verification.inputs import arrays_in, size_bounds, with_arrays
+from fusetir.tools.verification.inputs import (
+    arrays_by_path,
+    arrays_in,
+    over_the_whole_range,
+    size_bounds,
+    with_arrays,
+)
+from fusetir.tools.verification.roles import Roles, is_index
 
 LARGE_MEANS = {"float16": 64.0, "bfloat16": 16.0, "float32": 1e4, "float64": 1e8}
 """Beside each, a spread of 1 still has a few bits, and none beside its square."""
 LARGE_SCALES = {"float16": 2e3, "bfloat16": 1e4, "float32": 1e10, "float64": 1e20}
 """At each, a rounding is more than 1, so a value that is rounded in two ways breaks an `exp`."""
+LARGEST_FLOAT8 = 448
+"""That of e4m3. A sum of larger ones overflows float16."""
 MASKED_SHARE = 0.4
 MOST_TENSORS_TRIED = 6
 MOST_ELEMENTS_CHANGED = 2**23
@@ -39,12 +48,13 @@ class Trial:
 
 
 def awkward_trials(
-    inputs: Sequence[Any], holds_indices: Sequence[bool], seed: int, *, with_floats: bool
+    inputs: Sequence[Any], roles: Roles, seed: int, *, with_floats: bool
 ) -> Iterator[Trial]:
-    """`holds_indices` says which of the inputs must keep their integers."""
+    """Indices keep their values."""
     arrays = arrays_in(inputs)
-    is_fixed = [fixed for x, fixed in zip(inputs, holds_indices, strict=True) for _ in arrays_in(x)]
+    is_fixed = [is_index(roles, path) for path in arrays_by_path(inputs)]
     integers = [i for i, x in enumerate(arrays) if x.dtype.kind in "iu" and not is_fixed[i]]
+    eights = [i for i, x in enumerate(arrays) if str(x.dtype).startswith("float8")]
     floats = [i for i, x in enumerate(arrays) if str(x.dtype) in LARGE_MEANS]
     floats = [i for i in floats if 0 < arrays[i].size <= MOST_ELEMENTS_CHANGED]
     floats.sort(key=lambda i: -arrays[i].size)
@@ -59,6 +69,8 @@ def awkward_trials(
     if integers:
         candidates = changing(_whole_range, integers, *([i] for i in integers))
         yield Trial("integers over their whole range", candidates)
+    if eights:
+        yield Trial("float8 of every exponent", changing(_every_exponent, eights, eights[:1]))
     if floats and with_floats:
         yield Trial("a large mean", changing(_large_mean, largest, largest[:1]))
         yield Trial("large values", changing(_large_values, largest[:1], largest[-1:]))
@@ -97,8 +109,13 @@ def _normal(array: Array, random: np.random.Generator) -> Array:
 
 
 def _whole_range(array: Array, random: np.random.Generator) -> Array:
-    limits = np.iinfo(array.dtype)
-    return random.integers(limits.min, limits.max, array.shape, array.dtype, endpoint=True)
+    return over_the_whole_range(random, array.shape, array.dtype)
+
+
+def _every_exponent(array: Array, random: np.random.Generator) -> Array:
+    values = np.arange(256, dtype="uint8").view(array.dtype)
+    usable = values[np.abs(values.astype("float32")) <= LARGEST_FLOAT8]
+    return usable[random.integers(0, usable.size, array.shape, "uint8")]
 
 
 def _large_mean(array: Array, random: np.random.Generator) -> Array:

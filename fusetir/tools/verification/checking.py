@@ -18,11 +18,13 @@ from tvm import ir, relax, tirx
 
 from fusetir.ir.node import deep_recursion
 from fusetir.passes.pipelines import has_backend
+from fusetir.passes.scheduling.selection import needs_schedule
 from fusetir.passes.stages import Stages
-from fusetir.queries import functions_by_name, globals_behind, subexpressions
+from fusetir.queries import functions_by_name, globals_behind, is_gpu, subexpressions
 from fusetir.tools.verification.budget import Budget
 from fusetir.tools.verification.comparison import ENOUGH_NUMBERS, share_of_numbers
 from fusetir.tools.verification.errors import BadArguments, CannotRun, InvalidIndex, OutOfTime
+from fusetir.tools.verification.excerpts import kernel_alone, needed_by
 from fusetir.tools.verification.execution import (
     Optimized,
     is_emulated,
@@ -30,12 +32,13 @@ from fusetir.tools.verification.execution import (
     place,
     require_runner,
 )
-from fusetir.tools.verification.inputs import checked_inputs, choose_sizes, sizes_of
+from fusetir.tools.verification.inputs import checked_inputs, choose_sizes, leaves_of, sizes_of
 from fusetir.tools.verification.ledger import Ledger
 from fusetir.tools.verification.pairs import SAMPLE_WORK, Mismatch, Pair
 from fusetir.tools.verification.parts import Part, Recording
 from fusetir.tools.verification.reference import Reference
 from fusetir.tools.verification.reproducer import write_reproducer
+from fusetir.tools.verification.stubs import AN_OBJECT, Stubs, handed_to_the_runtime
 from fusetir.tools.verification.tested import Tested, culprit_in
 from fusetir.tools.verification.unfused import Conditions, Unfused
 from fusetir.tools.verification.verdict import Verification
@@ -108,9 +111,10 @@ class _Checker:
         self._agreed: list[tuple[Pair, Sequence[Any]]] = []
         """Each with the inputs that it agreed on."""
         # Each part's inputs come from the CPU, which needs loops in place of TVM's own kernels.
-        if tested.from_tvm:
+        if any(name not in stages.source for name in tested.from_tvm):
             stages = Stages(_dispatched_for_the_cpu(stages.source), stages.target)
-        self._grouped = stages.grouping.mod
+        self._stubs = Stubs(inputs is None or any(x is None for _, x in leaves_of(list(inputs))))
+        self._grouped = self._runnable(stages.grouping.mod)
         known = sizes if inputs is None else sizes_of(stages.source[self._entry], inputs)
         self._work = work_of(self._grouped, self._entry, known)
         self._is_large = self._work > MOST_WORK_OF_A_SMALL_MODULE
@@ -124,7 +128,14 @@ class _Checker:
             return self._ledger.mismatch(agreed, found.pair, found.mismatch.how, script)
         return self._ledger.agreement([pair for pair, _ in self._agreed])
 
+    def _runnable(self, mod: tvm.IRModule, target: tvm.target.Target | None = None) -> tvm.IRModule:
+        """What the entry needs of `mod`, with stubs. One that is scheduled needs its `target`."""
+        return needed_by(self._stubs.put_into(needed_by(mod, self._entry), target), self._entry)
+
     def _check_everything(self) -> None:
+        stubbed = self._stubs.reasons(needed_by(self._stages.lowered, self._entry))
+        for name, need in stubbed.items():
+            self._ledger.not_checked(f"{name}: it needs {need}, so a stub took its place")
         runs_whole = not self._is_large or is_on_a_gpu(self._target)
         whole = self._run_unfused() if runs_whole else None
         recording = Recording(self._grouped, self._entry, skips_repeats=self._is_large)
@@ -138,14 +149,17 @@ class _Checker:
                 raise
         elif not runs_whole:
             self._note_what_only_the_whole_would_run()
+        if AN_OBJECT in stubbed.values():
+            self._check_kernels_of_the_runtime()
         if self._request.inputs is None:
+            self._check_variants()
             self._request.budget.turn_to_extras()
             self._check_on_awkward_inputs()
 
     def _run_unfused(self) -> Reference | None:
         _log.info("Running the unfused module")
         try:
-            reference = self._reference(self._stages.for_the_cpu)
+            reference = self._reference(self._runnable(self._stages.for_the_cpu))
         except CannotRun as obstacle:
             self._ledger.not_executed(str(obstacle))
             return None
@@ -192,23 +206,48 @@ class _Checker:
     def _check_whole(self, reference: Reference) -> None:
         _log.info("Running the whole optimized module")
         with self._noting_obstacles("the whole module"):
-            mod = self._tested.optimized
-            if is_emulated(self._target) and (scans := _scans_in(self._stages.source)):
+            mod = self._runnable(self._tested.optimized, self._target)
+            source = needed_by(self._stages.source, self._entry)
+            if is_emulated(self._target) and (scans := _scans_in(source)):
                 self._ledger.not_executed(_scan_excuse(scans))
                 mod = self._tested.like(self._grouped)
             self._compare(self._pair(None, reference.unfused, mod), reference, may_sample=False)
+
+    def _check_kernels_of_the_runtime(self) -> None:
+        """Those that the module hands to an object, which launches them where the stubs are."""
+        source, optimized = self._stages.source, self._tested.optimized
+        handed = [name for name in handed_to_the_runtime(source) if name in optimized]
+        if finished := [
+            name for name in handed if not needs_schedule(source[name], on_gpu=is_gpu(self._target))
+        ]:
+            self._ledger.not_checked(f"{', '.join(finished)}: fusetir leaves them as they came")
+        for name in (name for name in handed if name not in finished):
+            _log.info("Checking a kernel of the runtime's: %s", name)
+            with self._noting_obstacles(name):
+                unfused = Unfused(kernel_alone(source, name), "main", self._conditions)
+                pair = self._pair(name, unfused, kernel_alone(optimized, name))
+                sizes = choose_sizes(unfused.function, {})
+                reference = Reference.generate(unfused, sizes, self._request.seed)
+                self._judge(pair, pair.compare(reference, "ordinary values", may_sample=False))
+                self._agreed.append((pair, reference.inputs))
 
     def _note_what_only_the_whole_would_run(self) -> None:
         self._ledger.not_checked(
             "the whole module, and so what lies between its kernels: it is too large to run "
             + place(self._target)
         )
-        optimized = self._tested.optimized
-        kernels = functions_by_name(optimized, tirx.PrimFunc)
+        optimized = self._runnable(self._tested.optimized)
+        kernels = functions_by_name(self._tested.optimized, tirx.PrimFunc)
         for name in globals_behind(optimized, optimized[self._entry]):
             if name in kernels and not self._ledger.mentions(name, (p for p, _ in self._agreed)):
                 whose = "TVM's own kernel" if name in self._tested.from_tvm else "it"
                 self._ledger.not_executed(f"{name}: {whose} can run only with the whole module")
+
+    def _check_variants(self) -> None:
+        for pair, ordinary in self._agreed:
+            if pair.check.kernel is not None:
+                with self._noting_obstacles(f"the variants of {pair.check.kernel}"):
+                    self._judge(pair, pair.compare_each_variant(ordinary, self._request.sizes))
 
     def _check_on_awkward_inputs(self) -> None:
         for number, (pair, ordinary) in enumerate(self._agreed, 1):

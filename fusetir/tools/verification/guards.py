@@ -13,16 +13,19 @@ import tvm
 import tvm_ffi
 from tvm import ir, tirx
 
-from fusetir.ir.dtypes import is_float, working_type
-from fusetir.ir.tir import cast, dtype_of, find
+from fusetir.ir.dtypes import is_float, is_narrow, working_type
+from fusetir.ir.tir import cast, dtype_of, find, lanes_of
 from fusetir.queries import functions_by_name
 from fusetir.tools.verification.errors import InvalidIndex, Undefined
-from fusetir.tools.verification.indices import axes_of
+from fusetir.tools.verification.roles import axes_of
 
 # TVM finds a packed function only by a name in its own registry.
 _REFUSE_INDEX = "fusetir.verification.refuse_index"
 _REFUSE = "fusetir.verification.refuse"
 _STEEP_AT_ZERO = ("log", "log2", "log10", "sqrt", "rsqrt", "pow")
+_PERIODIC = ("sin", "cos", "tan")
+_LARGEST_ANGLE = 2.0**30
+"""For a result of 16 bits, as docs/numbers.md has it."""
 
 
 def with_checked_indices(lowered: tvm.IRModule) -> tvm.IRModule:
@@ -44,16 +47,25 @@ def _rewritten(lowered: tvm.IRModule, rules: Callable[[str, Any], list[Any]]) ->
     return checked
 
 
-def _index_rules(name: str, _function: Any) -> list[Any]:
+def _index_rules(name: str, function: Any) -> list[Any]:
+    sizes = find([getattr(param.ty, "shape", []) for param in function.params], ir.Var)
+    data = set(filter(ir.is_prim_var, function.params)) - set(sizes)
+
+    def is_from_data(expressions: Any) -> bool:
+        variables = find(expressions, ir.Var)
+        return bool(find(expressions, ir.TensorLoad)) or not data.isdisjoint(variables)
+
+    data.update(each.var for each in find(function.body, tirx.Bind) if is_from_data(each.value))
+
     def check(index: Any, extent: Any) -> Any:
-        if not find(index, ir.TensorLoad):
+        if lanes_of(index) > 1 or not is_from_data(index):
             return index
         value, end = cast(index, "int64"), cast(extent, "int64")
         refusal = cast(tirx.call_packed(_REFUSE_INDEX, name, value, end), dtype_of(index))
         return tirx.if_then_else(tirx.all(value >= 0, value < end), index, refusal)
 
     def rebuilt(access: Any) -> Any:
-        if not find(access.indices, ir.TensorLoad):
+        if not is_from_data(access.indices):
             return access
         indices = [check(*axis) for axis in axes_of(access)]
         if isinstance(access, ir.TensorLoad):
@@ -63,7 +75,7 @@ def _index_rules(name: str, _function: Any) -> list[Any]:
     return [(ir.TensorLoad, rebuilt), (tirx.BufferStore, rebuilt)]
 
 
-def _operation_rules(_name: str, function: Any) -> list[Any]:
+def _operation_rules(_kernel: str, function: Any) -> list[Any]:
     hazards: dict[Any, Callable[[Any], Any]] = {
         (tirx.Max, tirx.Min, tirx.LT, tirx.LE, tirx.GT, tirx.GE): _compares_nan,
         (tirx.Div, tirx.Mod, tirx.FloorDiv, tirx.FloorMod): _divides_by_nothing,
@@ -73,7 +85,11 @@ def _operation_rules(_name: str, function: Any) -> list[Any]:
     }
     if find([getattr(param.ty, "shape", []) for param in function.params], ir.Var):
         hazards[ir.TensorLoad,] = _outruns_a_size
-    return [(kind, _guard(hazard)) for kinds, hazard in hazards.items() for kind in kinds]
+    guards = {kind: _guard(hazard) for kinds, hazard in hazards.items() for kind in kinds}
+    if any(is_narrow(dtype_of(param)) for param in function.params):
+        of_angles, of_calls = _guard(_turns_too_far), guards[ir.Call]
+        guards[ir.Call] = lambda call: (of_angles if _name(call) in _PERIODIC else of_calls)(call)
+    return list(guards.items())
 
 
 def _guard(hazard: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -134,9 +150,18 @@ def _overflows_an_integer(operation: Any) -> Any:
 
 
 def _magnifies_a_subnormal(call: Any) -> Any:
-    if getattr(call.op, "name", "").rpartition(".")[2] not in _STEEP_AT_ZERO:
+    if _name(call) not in _STEEP_AT_ZERO:
         return None
     return tirx.all(_is_tiny(call.args[0]), tirx.abs(_widened(call.args[0])) > 0)
+
+
+def _turns_too_far(call: Any) -> Any:
+    angle = _widened(call.args[0])
+    return tirx.abs(angle) > tirx.const(_LARGEST_ANGLE, dtype_of(angle))
+
+
+def _name(call: Any) -> str:
+    return str(getattr(call.op, "name", "")).rpartition(".")[2]
 
 
 def _outruns_a_size(load: Any) -> Any:

@@ -16,7 +16,10 @@ from fusetir.ir.dtypes import is_float
 from fusetir.ir.tir import find
 from fusetir.queries import evaluate
 from fusetir.runners.vm import Array
+from fusetir.tools.verification.dataflow import Path
 from fusetir.tools.verification.errors import BadArguments, CannotRun
+from fusetir.tools.verification.roles import Role, Roles, first_weight
+from fusetir.tools.verification.stubs import is_object
 
 DEFAULT_SIZES = (6, 10, 14, 18)
 """Different, so that a mix-up of two axes shows; even, and no multiple of a tile."""
@@ -27,7 +30,7 @@ class Recipe:
     positive_up_to_rank: float
     """Floats of this rank or less have no sign, as a variance or a logarithm's argument needs."""
     integers: range
-    """The values of integers that are not indices."""
+    """The values of integers that are neither indices nor quantised weights."""
 
 
 RECIPES = (
@@ -49,6 +52,7 @@ def choose_sizes(function: Any, given: Mapping[str, int]) -> dict[str, int]:
             raise BadArguments(f"The function has no symbolic size named {name!r}. {known}")
         if size < 0:
             raise BadArguments(f"The size {name} is {size}, and cannot be negative.")
+    check_bounds(function, given)
     return {
         name: given.get(name, int(np.clip(size, *size_bounds(function, name))))
         for name, size in zip(names, cycle(DEFAULT_SIZES))
@@ -61,6 +65,15 @@ def size_bounds(function: Any, name: str) -> tuple[int, int]:
         function.attrs.get(f"tir_var_{end}_bound") or {} for end in ("lower", "upper")
     )
     return int(lowest.get(name, 0)), int(highest.get(name, 2**62))
+
+
+def check_bounds(function: Any, sizes: Mapping[str, int]) -> None:
+    """Kernels and plans of memory count on the bounds, so they prove nothing beyond them."""
+    for name, size in sizes.items():
+        lowest, highest = size_bounds(function, name)
+        if not lowest <= size <= highest:
+            bound = f"at least {lowest}" if size < lowest else f"at most {highest}"
+            raise BadArguments(f"The size {name} is {size}, and the function declares it {bound}.")
 
 
 def sizes_of(function: Any, inputs: Sequence[Any]) -> dict[str, int]:
@@ -79,14 +92,24 @@ def sizes_of(function: Any, inputs: Sequence[Any]) -> dict[str, int]:
     return {extent.name: int(size) for extent, size in found if isinstance(extent, ir.Var)}
 
 
-def arrays_in(value: Any) -> list[Array]:
+def leaves_of(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if type(value) is tuple or type(value) is list:
-        return [array for item in value for array in arrays_in(item)]
-    return [value] if isinstance(value, np.ndarray) else []
+        for position, item in enumerate(value):
+            yield from leaves_of(item, (*path, position))
+    else:
+        yield path, value
+
+
+def arrays_by_path(inputs: Sequence[Any]) -> dict[Path, Array]:
+    return {path: leaf for path, leaf in leaves_of(list(inputs)) if isinstance(leaf, np.ndarray)}
+
+
+def arrays_in(inputs: Sequence[Any]) -> list[Array]:
+    return list(arrays_by_path(inputs).values())
 
 
 def float_arrays(inputs: Sequence[Any]) -> list[Array]:
-    return [array for array in arrays_in(list(inputs)) if is_float(str(array.dtype))]
+    return [array for array in arrays_in(inputs) if is_float(str(array.dtype))]
 
 
 def with_arrays(inputs: Sequence[Any], arrays: Iterator[Array]) -> list[Any]:
@@ -105,7 +128,9 @@ def checked_inputs(function: Any, inputs: Sequence[Any]) -> list[Any]:
     params = function.params[:]
     if len(inputs) != len(params):
         raise BadArguments(f"The function takes {len(params)} inputs, and got {len(inputs)}.")
-    return [_checked(p.name, p.ty, value) for p, value in zip(params, inputs, strict=True)]
+    checked = [_checked(p.name, p.ty, value) for p, value in zip(params, inputs, strict=True)]
+    check_bounds(function, sizes_of(function, checked))
+    return checked
 
 
 def _checked(name: str, ty: Any, value: Any) -> Any:
@@ -133,34 +158,52 @@ def _checked(name: str, ty: Any, value: Any) -> Any:
 
 
 def generate(
-    function: Any, sizes: Mapping[str, int], limits: Mapping[Any, int], recipe: Recipe, seed: int
+    function: Any,
+    sizes: Mapping[str, int],
+    roles: Roles,
+    recipe: Recipe,
+    seed: int,
+    kept: Mapping[Path, Array],
 ) -> list[Any]:
-    """A parameter in `limits` holds indices below its limit."""
+    """None stands for an object of the runtime. A `kept` array is used if its shape is right."""
     random = np.random.default_rng(seed)
-    first_weight = int(function.attrs.get("num_input", 1))
 
-    def value(param: Any, ty: Any, is_weight: bool) -> Any:
+    def value(param: Any, ty: Any, path: Path) -> Any:
         if isinstance(ty, ir.TupleType):
-            return tuple(value(param, field, is_weight) for field in ty.fields)
+            return tuple(value(param, field, (*path, i)) for i, field in enumerate(ty.fields))
+        if is_object(ty):
+            return None
         if isinstance(ty, ir.PrimType):
-            return sizes.get(param.name) or array(param, (), str(ty.dtype), False).item()
+            return sizes.get(param.name) or array((), str(ty.dtype), path).item()
         shape = tuple(evaluate(n, lambda var: sizes[var.name]) for n in _extents(param, ty))
         if isinstance(ty, relax.ShapeType):
             return tvm_ffi.Shape(shape)
-        return array(param, shape, str(ty.dtype.dtype), is_weight)
+        is_kept = path in kept and kept[path].shape == shape
+        return kept[path] if is_kept else array(shape, str(ty.dtype.dtype), path)
 
-    def array(param: Any, shape: tuple[int, ...], dtype: str, is_weight: bool) -> Any:
+    def array(shape: tuple[int, ...], dtype: str, path: Path) -> Any:
+        role = roles[path]
         if is_float(dtype):
-            values = _floats(random, shape, is_weight, len(shape) <= recipe.positive_up_to_rank)
+            is_weight = path[0] >= first_weight(function)
+            fan_in = math.prod(shape[1:]) if is_weight and all(shape) else 1
+            is_positive = len(shape) <= recipe.positive_up_to_rank
+            values = _floats(random, shape, fan_in, role.gain, is_positive)
         elif dtype == "bool":
             values = random.integers(0, 2, shape)
-        elif param in limits:
-            values = random.integers(0, min(max(limits[param], 1), np.iinfo(dtype).max), shape)
+        elif role.is_index:
+            values = _indices(random, shape, dtype, role)
+        elif role.holds_codes:
+            values = over_the_whole_range(random, shape, dtype)
         else:
             values = random.integers(recipe.integers.start, recipe.integers.stop, shape)
-        return np.asarray(values).astype(getattr(ml_dtypes, dtype, dtype))
+        return np.asarray(values).astype(getattr(ml_dtypes, dtype, dtype), copy=False)
 
-    return [value(param, param.ty, i >= first_weight) for i, param in enumerate(function.params)]
+    return [value(param, param.ty, (position,)) for position, param in enumerate(function.params)]
+
+
+def over_the_whole_range(random: np.random.Generator, shape: tuple[int, ...], dtype: Any) -> Array:
+    limits = np.iinfo(dtype)
+    return random.integers(limits.min, limits.max, shape, dtype, endpoint=True)
 
 
 def _extents(param: Any, ty: Any) -> list[Any]:
@@ -172,11 +215,20 @@ def _extents(param: Any, ty: Any) -> list[Any]:
     raise CannotRun(f"no input can be generated for {param.name}, of type {ty}; give the inputs")
 
 
+def _indices(random: np.random.Generator, shape: tuple[int, ...], dtype: str, role: Role) -> Array:
+    limit, count = int(min(max(role.limit, 1), np.iinfo(dtype).max)), math.prod(shape)
+    if not role.is_distinct or count < 2:
+        return random.integers(0, limit, shape)
+    # If there are too few places for all to differ, each row has its own, or the limit is a guess.
+    length = count if count <= limit else shape[-1]
+    rows = [random.choice(max(limit, length), length, False) for _ in range(count // length)]
+    return np.reshape(rows, shape)
+
+
 def _floats(
-    random: np.random.Generator, shape: tuple[int, ...], is_weight: bool, is_positive: bool
+    random: np.random.Generator, shape: tuple[int, ...], fan_in: int, gain: float, is_positive: bool
 ) -> Any:
     """Weights are scaled so that each layer about keeps the size of its input."""
-    scale = math.prod(shape[1:]) ** -0.5 if is_weight and all(shape) else 1.0
     if is_positive:
-        return (random.random(shape, np.float32) * 0.75 + 0.25) * scale**2
-    return random.standard_normal(shape, np.float32) * scale
+        return (random.random(shape, np.float32) * 0.75 + 0.25) / (gain or fan_in)
+    return random.standard_normal(shape, np.float32) * (1 / gain if gain else fan_in**-0.5)

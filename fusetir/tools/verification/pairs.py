@@ -13,10 +13,12 @@ from fusetir.tools.verification.awkward import awkward_trials, long_sizes
 from fusetir.tools.verification.comparison import ENOUGH_NUMBERS, share_of_numbers
 from fusetir.tools.verification.errors import CannotRun, InvalidIndex, OutOfTime
 from fusetir.tools.verification.execution import Optimized
-from fusetir.tools.verification.inputs import sizes_of
+from fusetir.tools.verification.inputs import arrays_by_path, sizes_of
 from fusetir.tools.verification.products import has_other_reductions
 from fusetir.tools.verification.reference import Reference
+from fusetir.tools.verification.roles import is_index
 from fusetir.tools.verification.unfused import Unfused
+from fusetir.tools.verification.variants import sizes_at_each_choice
 from fusetir.tools.verification.verdict import Check
 from fusetir.tools.verification.work import work_of
 
@@ -61,11 +63,30 @@ class Pair:
     def compare_on_awkward_inputs(
         self, ordinary: Sequence[Any], fixed_sizes: Collection[str]
     ) -> Mismatch | None:
-        for kind, reference in self._awkward_references(ordinary, fixed_sizes):
+        return self._compare_on(self._awkward_references(ordinary, fixed_sizes))
+
+    def compare_each_variant(
+        self, ordinary: Sequence[Any], fixed_sizes: Collection[str]
+    ) -> Mismatch | None:
+        """At the sizes between which the host changes its choice of kernel."""
+        function = self.unfused.function
+        sizes = sizes_of(function, ordinary)
+        others = sizes_at_each_choice(self.optimized.mod, function, sizes, fixed_sizes)
+        references = _defined(self._resizing(ordinary), others)
+        return self._compare_on(map(self._named_by_sizes, references))
+
+    def _compare_on(self, references: Iterable[tuple[str, Reference]]) -> Mismatch | None:
+        for kind, reference in references:
             _log.debug("Comparing on %s", kind)
             if mismatch := self.compare(reference, kind, may_sample=True):
                 return replace(mismatch, how=f"{mismatch.how} (on inputs with {kind})")
         return None
+
+    def _resizing(self, inputs: Sequence[Any]) -> Callable[[Any], Reference]:
+        """Runs at other sizes. Weights keep their values, which suit one another."""
+        roles, arrays = self.unfused.roles, arrays_by_path(inputs)
+        kept = {path: array for path, array in arrays.items() if not is_index(roles, path)}
+        return partial(Reference.generate, self.unfused, seed=self._seed, form="strict", kept=kept)
 
     def _sample_for(self, reference: Reference) -> Sample | None:
         key = tuple(sizes_of(self.unfused.function, reference.inputs).values())
@@ -85,18 +106,20 @@ class Pair:
             most = max(SAMPLE_WORK, MOST_GROWTH * work)
             return work_of(unfused.lowered, unfused.entry, longer) <= most
 
-        holds_indices = [param in unfused.index_limits for param in function.params]
         # A large product costs the most to run, and treats all numbers alike.
         with_floats = work <= SAMPLE_WORK or has_other_reductions(unfused.lowered)
         run = partial(Reference.run, unfused, form="strict")
-        for trial in awkward_trials(ordinary, holds_indices, self._seed, with_floats=with_floats):
+        for trial in awkward_trials(ordinary, unfused.roles, self._seed, with_floats=with_floats):
             for reference in islice(_defined(run, trial.candidates), trial.wanted):
                 yield trial.name, reference
-        generate = partial(Reference.generate, unfused, seed=self._seed, form="strict")
+        generate = self._resizing(ordinary)
         for candidates in long_sizes(function, sizes, fixed_sizes, is_affordable):
             for reference in islice(_defined(generate, candidates), 1):
-                longer = sizes_of(function, reference.inputs).items()
-                yield ", ".join(f"{name} = {size}" for name, size in longer), reference
+                yield self._named_by_sizes(reference)
+
+    def _named_by_sizes(self, reference: Reference) -> tuple[str, Reference]:
+        sizes = sizes_of(self.unfused.function, reference.inputs).items()
+        return ", ".join(f"{name} = {size}" for name, size in sizes), reference
 
 
 def _defined(run: Callable[[Any], Reference], candidates: Iterable[Any]) -> Iterator[Reference]:

@@ -20,6 +20,7 @@ from fusetir.ir.dtypes import is_float
 from fusetir.ir.tir import dtype_of, find
 from fusetir.queries import globals_behind
 from fusetir.runners.vm import Array
+from fusetir.tools.verification.stubs import is_data
 
 _MOST_ELEMENTS_KEPT = 64
 """A larger constant is a weight. It becomes an input of its part, and so stays out of files."""
@@ -101,7 +102,7 @@ class Recording:
 def _callees_if_it_can_stand_alone(mod: tvm.IRModule, value: Any) -> tuple[str, ...]:
     if not isinstance(value, ir.Call | relax.If):
         return ()
-    takes_data = all(_is_data(expr.ty) for expr in (value, *relax.analysis.free_vars(value)))
+    takes_data = all(is_data(expr.ty) for expr in (value, *relax.analysis.free_vars(value)))
     return tuple(globals_behind(mod, value)) if takes_data else ()
 
 
@@ -111,12 +112,6 @@ def _can_stand_in(first: Any, binding: Any) -> bool:
     are_floats = all(isinstance(ty, relax.TensorType) and is_float(str(ty.dtype)) for ty in fields)
     is_alike = tvm_ffi.structural_equal(first.ty, binding.var.ty)
     return are_floats and is_alike and isinstance(binding, relax.VarBinding)
-
-
-def _is_data(ty: Any) -> bool:
-    if isinstance(ty, ir.TupleType):
-        return all(map(_is_data, ty.fields))
-    return isinstance(ty, relax.TensorType | relax.ShapeType | ir.PrimType)
 
 
 def _sizes(call: Any) -> list[Any]:

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import tvm
 
-from fusetir.ir.dtypes import is_float
 from fusetir.runners.vm import Array
 from fusetir.tools.verification.inputs import arrays_in, with_arrays
 
 WIDE = "float64"
 _NARROW = ("float16", "bfloat16", "float32")
+"""A float8 stays as it is: rounding to it is what the module is for, and no error."""
 _NUDGES = {"float16": 2.0**-12, "bfloat16": 2.0**-9, "float32": 2.0**-20, "float64": 2.0**-46}
 """Relative. Neighbours in 16 bits keep their order; wider types have their sums' errors too."""
 _SALTS = (0x9E3779B97F4A7C15, 0xD1B54A32D192ED03, 0xA24BAED4963EE407)
@@ -30,7 +30,7 @@ def widened_module(mod: tvm.IRModule) -> tvm.IRModule:
 def widened_value(value: Any) -> Any:
     if type(value) is tuple or type(value) is list:
         return tuple(map(widened_value, value))
-    is_narrow = isinstance(value, np.ndarray) and is_float(str(value.dtype))
+    is_narrow = isinstance(value, np.ndarray) and str(value.dtype) in _NARROW
     return value.astype(WIDE) if is_narrow else value
 
 
@@ -40,7 +40,7 @@ def nudged_inputs(inputs: Sequence[Any]) -> Iterator[list[Any]]:
     Equal numbers move alike, so a tie stays a tie. Each nudge is followed by its opposite, so that
     a result just beside a step crosses it.
     """
-    arrays = arrays_in(list(inputs))
+    arrays = arrays_in(inputs)
     for salt, sign in itertools.product(_SALTS, (1, -1)):
         yield with_arrays(inputs, (_nudged(array, salt, sign) for array in arrays))
 

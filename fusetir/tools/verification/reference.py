@@ -2,16 +2,18 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from fusetir.runners.vm import Array
 from fusetir.tools.verification.comparison import Doubts, difference, picked, share_of_numbers
+from fusetir.tools.verification.dataflow import Path
 from fusetir.tools.verification.errors import CannotRun, InvalidIndex, OutOfTime, Undefined
 from fusetir.tools.verification.inputs import RECIPES, float_arrays, generate, sizes_of
 from fusetir.tools.verification.precision import nudged_inputs
+from fusetir.tools.verification.roles import Roles
 from fusetir.tools.verification.unfused import Form, Unfused
 from fusetir.tools.verification.work import work_of
 
@@ -38,17 +40,21 @@ class Reference:
         seed: int,
         form: Form = "plain",
         score: Callable[[Sequence[Array]], float] = share_of_numbers,
+        kept: Mapping[Path, Array] | None = None,
     ) -> "Reference":
-        """With the first inputs whose indices are valid and whose results are all numbers."""
-        limits, best, refusal = unfused.index_limits, None, None
+        """With the first inputs whose indices are valid and whose results are all numbers.
+
+        The arrays that are `kept` are not drawn again.
+        """
+        roles, best, refusal = unfused.roles, None, None
         for recipe in RECIPES:
             while True:
                 try:
-                    inputs = generate(unfused.function, sizes, limits, recipe, seed)
+                    inputs = generate(unfused.function, sizes, roles, recipe, seed, kept or {})
                     run = Reference.run(unfused, inputs, form)
                     best = best if best and score(best.results) >= score(run.results) else run
                 except InvalidIndex as invalid:
-                    limits = _tighter(limits, invalid)
+                    roles = _tighter(roles, invalid)
                     continue
                 except Undefined as undefined:
                     refusal = undefined
@@ -90,7 +96,8 @@ def _unless_it_cannot_run() -> Iterator[None]:
         pass
 
 
-def _tighter(limits: Mapping[Any, int], invalid: InvalidIndex) -> dict[Any, int]:
-    if all(limit <= 1 for limit in limits.values()):
+def _tighter(roles: Roles, invalid: InvalidIndex) -> Roles:
+    indices = {path: role for path, role in roles.items() if role.is_index}
+    if all(role.limit <= 1 for role in indices.values()):
         raise CannotRun(f"no valid indices were found, so give the inputs. {invalid}")
-    return {var: max(limit // 4, 1) for var, limit in limits.items()}
+    return {**roles, **{p: replace(r, limit=max(r.limit // 4, 1)) for p, r in indices.items()}}

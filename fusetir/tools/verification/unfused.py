@@ -18,9 +18,9 @@ from fusetir.runners.vm import Array
 from fusetir.tools.verification.budget import Budget
 from fusetir.tools.verification.errors import CannotRun, InvalidIndex, first_line
 from fusetir.tools.verification.guards import with_checked_indices, with_checked_operations
-from fusetir.tools.verification.indices import index_limits
 from fusetir.tools.verification.precision import widened_module, widened_value
 from fusetir.tools.verification.products import with_fast_products
+from fusetir.tools.verification.roles import Roles, roles_of
 
 _log = logging.getLogger(__name__)
 
@@ -54,8 +54,8 @@ class Unfused:
         self._builds: dict[tuple[Form, bool], Callable[[Sequence[Any]], list[Array]]] = {}
 
     @cached_property
-    def index_limits(self) -> dict[Any, int]:
-        return index_limits(self.lowered, self.entry)
+    def roles(self) -> Roles:
+        return roles_of(self.lowered, self.entry)
 
     def run(
         self, inputs: Sequence[Any], form: Form, is_large: bool, select: Selection = list
