@@ -33,16 +33,24 @@ class Grid:
 
 
 def grids_in(stmt: Any) -> Iterator[Grid]:
-    """In the order in which TVM numbers their kernels, which skips a loop of no turns."""
+    """In the order in which TVM numbers their kernels."""
     if _binding(stmt):
         bindings = map(_binding, find(stmt, (tirx.For, tirx.AttrStmt)))
         yield Grid(stmt, dict(filter(None, bindings)))
-        return
-    if isinstance(stmt, tirx.For) and tvm.sym.Analyzer().can_prove(stmt.extent <= 0):
-        return
-    parts = (getattr(stmt, field, None) for field in ("block", "body", "then_case", "else_case"))
-    for inner in (*getattr(stmt, "seq", ()), *(part for part in parts if part is not None)):
-        yield from grids_in(inner)
+    else:
+        yield from (grid for inner in _live_parts(stmt) for grid in grids_in(inner))
+
+
+def _live_parts(stmt: Any) -> list[Any]:
+    """Without those that can never run, of which TVM makes no kernel."""
+    can_prove = tvm.sym.Analyzer().can_prove
+    if isinstance(stmt, tirx.IfThenElse):
+        cases = (stmt.then_case, tirx.Not(stmt.condition)), (stmt.else_case, stmt.condition)
+        return [case for case, is_skipped in cases if not can_prove(is_skipped)]
+    if isinstance(stmt, tirx.For) and can_prove(stmt.extent <= 0):
+        return []
+    inner = (getattr(stmt, field) for field in ("block", "body") if hasattr(stmt, field))
+    return [*getattr(stmt, "seq", ()), *inner]
 
 
 def _binding(stmt: Any) -> tuple[str, Any] | None:
