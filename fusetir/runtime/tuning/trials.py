@@ -36,7 +36,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Trial:
-    """One step of a function, and what the model gives that function."""
+    """One variant of a step of a function, and what the model gives that function."""
 
     function: str
     schedule: Schedule
@@ -45,7 +45,7 @@ class Trial:
 
     @property
     def kernel(self) -> Kernel:
-        kernel = self.schedule.partition.steps[self.step]
+        kernel = self.schedule.variants[self.step].step
         assert isinstance(kernel, Kernel)
         return kernel
 
@@ -72,7 +72,7 @@ class Trial:
 
     @deep_recursion()
     def _variants(self, candidates: Sequence[Candidate], backend: TemplateBackend[Any]) -> Any:
-        steps, functions = self.schedule.partition.steps, {}
+        steps, functions = [each.step for each in self.schedule.variants], {}
         offers = [backend.offer(step) if isinstance(step, Kernel) else None for step in steps]
         for number, candidate in enumerate(candidates):
             offers[self.step] = Offer((candidate,), {})

@@ -113,8 +113,8 @@ def _trials(
     return [
         Trial(name, schedules[name], position, operands[name])
         for name in sorted(costs, key=costs.__getitem__, reverse=True)
-        for position, step in enumerate(schedules[name].partition.steps)
-        if isinstance(step, Kernel)
+        for position, variant in enumerate(schedules[name].variants)
+        if isinstance(variant.step, Kernel)
     ]
 
 
