@@ -33,6 +33,11 @@ KERNELS = {
     ),
     "product": (op.matmul, np.matmul, (31, 530), (530, 67)),
     "two rows": (op.matmul, np.matmul, (2, 70), (70, 67)),
+    "quantised": (
+        lambda w, x: op.matmul(x, op.permute_dims(w.astype("float32"))),
+        lambda w, x: x @ w.T,
+        *(((37, 330), "int8"), (3, 330)),
+    ),
     "attention": (attention, attention_in_numpy, (150, 12), (37, 12), (150, 10)),
 }
 

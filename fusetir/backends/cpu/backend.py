@@ -15,6 +15,7 @@ from fusetir.backends.cpu.machine import CALL_SECONDS
 from fusetir.backends.cpu.splits import Splits
 from fusetir.backends.cpu.template import Template
 from fusetir.backends.cpu.templates import TEMPLATES
+from fusetir.backends.cpu.templates.quantised import Quantised
 from fusetir.backends.functions import Body, FlatViews
 from fusetir.backends.template import KernelLaunch, TemplateLaunch
 from fusetir.codegen.simd.code import SimdCode
@@ -48,7 +49,10 @@ class CpuBackend(TemplateBackend[Cpu]):
         return Splits(anatomy)
 
     def packing(self, kernel: Kernel, constants: Collection[Tensor]) -> Packing | None:
-        template = self.launches(kernel, self.offer(kernel).best)[0].template
+        # Quantised weights get the same panels whichever template is to unpack them.
+        candidates = self.offer(kernel).candidates
+        chosen = next((c for c in candidates if c.template == Quantised.name), candidates[0])
+        template = self.launches(kernel, chosen)[0].template
         assert isinstance(template, Template)
         return template.packing(constants)
 

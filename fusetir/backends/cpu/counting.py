@@ -9,6 +9,7 @@ from fusetir.backends.cpu.device import Cpu
 from fusetir.codegen.simd.elementary import has_expansion
 from fusetir.codegen.simd.lanes import lane_picks, lane_stride, width_of
 from fusetir.codegen.simd.operations import has_vector_form
+from fusetir.ir.dtypes import is_narrow
 from fusetir.ir.index import Quotient
 from fusetir.ir.node import Node, walk
 from fusetir.ir.reductions import Reduction, outside_reductions
@@ -109,6 +110,8 @@ def _cycles(node: Node, device: Cpu) -> float:
         case Op("div" | "reciprocal" | "tirx.sqrt" | "tirx.rsqrt"):
             return registers * DIVISION
         case Op("declare"):
+            return 0
+        case Op("cast", (source,), "float32") if is_narrow(source.dtype):
             return 0
         case Quotient(_, divisor):
             return registers * QUOTIENT if divisor.constant else lanes * DIVISION

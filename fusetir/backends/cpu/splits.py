@@ -5,6 +5,7 @@ from __future__ import annotations
 from fusetir.analysis.accesses import bytes_touched, points
 from fusetir.analysis.anatomy import Anatomy
 from fusetir.backends.cpu.components.multiplying import FEWEST_ROWS
+from fusetir.backends.cpu.components.sums import find_quantised_sum
 from fusetir.ir.kernel import Kernel
 from fusetir.rewrites.splitting import split, splittable
 
@@ -24,6 +25,8 @@ class Splits:
         self.counts: list[int] = []
         load, is_tiled = anatomy.main_load, anatomy.attention or anatomy.product_of(FEWEST_ROWS)
         if load is None or anatomy.is_chained or is_tiled or not splittable(anatomy):
+            return
+        if any(map(find_quantised_sum, anatomy.kernel.reductions)):
             return
         rows = points(anatomy.rows) // (WIDEST_STRIP if anatomy.keeps_contiguous_axis else 1)
         length = anatomy.kernel.reductions[0].length.typical

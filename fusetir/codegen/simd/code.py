@@ -17,6 +17,7 @@ from fusetir.codegen import bfloat16
 from fusetir.codegen.code import Assignment, Code
 from fusetir.codegen.contraction import with_accumulation_fused
 from fusetir.codegen.dialect import Dialect
+from fusetir.codegen.simd import float8
 from fusetir.codegen.simd.elementary import expanded, has_expansion
 from fusetir.codegen.simd.frames import REGISTERS, Frame, registers
 from fusetir.codegen.simd.lanes import Lane, invariants, lane_of, lane_picks, lane_stride, width_of
@@ -30,10 +31,11 @@ from fusetir.codegen.simd.operations import (
     shuffled,
 )
 from fusetir.fusion.outline import sequence_of
+from fusetir.ir.dtypes import bytes_of
 from fusetir.ir.index import Axis, Index, unflatten, volume
 from fusetir.ir.node import Node, Substitution, walk
 from fusetir.ir.reductions import Reduction, unconditional
-from fusetir.ir.safety import divides_integers
+from fusetir.ir.safety import divides_integers, is_in_bounds
 from fusetir.ir.tir import broadcast, cast, dtype_of, lanes_of
 from fusetir.ir.values import (
     COMPARISONS,
@@ -52,6 +54,8 @@ from fusetir.ir.values import (
 from fusetir.rewrites.long_sums import with_long_sum_widened
 
 _COMPARING = (*COMPARISONS, "min", "max")
+_FOR_READING = 0, 3, 1
+"""As LLVM's prefetch takes them: to be read, into every level, and as data."""
 MOST_TASKS = 256
 """TVM's pool gives each thread an equal run of them."""
 
@@ -80,16 +84,17 @@ class SimdCode(Code):
             return
         task = Axis.fresh(min(count.constant or MOST_TASKS, MOST_TASKS))
         first, end = ((task.index + n) * count // task.extent for n in (0, 1))
-        outer = self._frame
-        with self._loop(task, tirx.ForKind.PARALLEL):
-            self._frame = Frame()
-            with self.when(below(first, end)):
-                step = Axis.fresh(count.ceil_div(task.extent.typical))
-                with self.loop(step, end - first):
-                    self.locate(axes, self.named(first + step, count))
-                    yield
-            self._statements[:] = self._frame.around(self._statements)
-        self._frame = outer
+        # Most tasks of a small symbolic size have no work, and must not wait for scratch memory.
+        with (
+            self._loop(task, tirx.ForKind.PARALLEL),
+            self._own_frame(),
+            self.when(below(first, end)),
+            self._own_frame(),
+        ):
+            step = Axis.fresh(count.ceil_div(task.extent.typical))
+            with self.loop(step, end - first):
+                self.locate(axes, self.named(first + step, count))
+                yield
 
     def locate(self, axes: Sequence[Axis], position: Index) -> None:
         """Give the axes, for the rest of this scope, the values of the point at `position`."""
@@ -154,13 +159,18 @@ class SimdCode(Code):
         """Evaluate all the values, then write them all."""
         self.known = self.known.new_child()
         pairs = map(with_accumulation_fused, assignments)
-        stored = [(target, self._stored(target, value)) for target, value in pairs]
+        stored = [(target, self._stored_in(target, value)) for target, value in pairs]
         for target, _ in stored:
             for atom in target.offset.children:
                 self.evaluate(atom)
         for target, expr in stored:
             self._write(target, expr)
         self.known = self.known.parents
+
+    def prefetch(self, element: Load) -> None:
+        """Start fetching a line into the cache. That cannot fault, even outside the tensor."""
+        place = tirx.op.address_of(tirx.BufferLoad(self._buffer(element), self._at(element)))
+        self.emit(tirx.Evaluate(tirx.call_intrin("void", "tirx.prefetch", place, *_FOR_READING)))
 
     def transpose(self, targets: Sequence[Load], sources: Sequence[Load]) -> None:
         """Lane `j` of target `i` becomes lane `i` of source `j`."""
@@ -177,6 +187,14 @@ class SimdCode(Code):
         for target, row in zip(targets, rows, strict=True):
             self._write(target, row)
 
+    @contextmanager
+    def _own_frame(self) -> Iterator[None]:
+        """For the whole of the current scope."""
+        outer, self._frame = self._frame, Frame()
+        yield
+        self._statements[:] = self._frame.around(self._statements)
+        self._frame = outer
+
     def _translate(self, node: Node) -> Any:
         match node:
             case Lane():
@@ -188,6 +206,11 @@ class SimdCode(Code):
                 return tirx.GE(held, self._for_comparing(zero, width))
             case Op() if has_expansion(node):
                 return self.evaluate(expanded(node))
+            case Op("cast", (source,), "float16" | "bfloat16") if bytes_of(source.dtype) == 1:
+                # Whatever a byte holds, 16 bits hold exactly.
+                return self._in_register(cast(self.evaluate(source), "float32"))
+            case Load(tensor) if tensor.stored_type in float8.READABLE:
+                return self._in_register(float8.from_bits(self._bind(self._read(node)), node.dtype))
         return super()._translate(node)
 
     def _quotient_early(self, quotient: Any) -> Any:
@@ -269,7 +292,7 @@ class SimdCode(Code):
             with self._masked(condition):
                 return self.evaluate(value)
         result = registers("chosen", value.dtype, lane)
-        self._write(result, self._stored(result, Const(0, value.dtype)), whole=True)
+        self._write(result, self._stored_in(result, Const(0, value.dtype)), whole=True)
         with self.when(condition):
             self.assign([(result, value)])
         return self._translate(result)
@@ -317,10 +340,13 @@ class SimdCode(Code):
         yield
         self._mask, self.known = outer, self.known.parents
 
-    def _stored(self, target: Load, value: Value) -> Any:
-        return broadcast(super()._stored(target, value), max(width_of(target), width_of(value)))
+    def _stored_in(self, target: Load, value: Value) -> Any:
+        held = self._stored(target.tensor.stored_type, value)
+        return broadcast(held, max(width_of(target), width_of(value)))
 
     def _narrow(self, expr: Any, dtype: str) -> Any:
+        if dtype in float8.READABLE:
+            return float8.to_bits(expr, dtype)
         held = super()._narrow(expr, dtype)
         return cast(held, "int8") if dtype == "bool" else held
 
@@ -332,7 +358,7 @@ class SimdCode(Code):
         if stride == 1 or (stride == 2 and mask is not None):
             start = self.evaluate(access.offset - lane.index * stride)
             return vector.load(start) if stride == 1 else vector.load_every_other(start)
-        picks = lane_picks(access) if mask is None else None
+        picks = lane_picks(access) if mask is None or is_in_bounds(access) else None
         if picks is None or len(set(picks)) == 1:
             return vector.gather(self._in_register(self.evaluate(access.offset)))
         first = Substitution({lane: Index.of(0)})(access.offset)

@@ -59,7 +59,8 @@ def lane_picks(access: Load) -> tuple[int, ...] | None:
     first = Substitution({lane: Index.of(0)})(access.offset)
     if (distance := access.offset - first).free != {lane}:
         return None
-    found = [Substitution({lane: Index.of(n)})(distance).constant for n in range(lane.width)]
+    active = (min(n, lane.extent.typical - 1) for n in range(lane.width))
+    found = [Substitution({lane: Index.of(n)})(distance).constant for n in active]
     picks = tuple(pick for pick in found if pick is not None)
     return (
         picks if picks == tuple(found) and max(picks) - min(picks) < WIDEST * len(picks) else None

@@ -23,7 +23,7 @@ class VectorAccess:
         return self._load(start, self.lanes, self.mask)
 
     def load_picked(self, start: Any, picks: Sequence[int]) -> Any:
-        """With no mask. Nothing is touched before the lowest pick, or after the highest."""
+        """Whatever the mask. Nothing is touched before the lowest pick, or after the highest."""
         low, length = min(picks), max(picks) - min(picks) + 1
         width = min(self.lanes, length)
         firsts = [min(at, length - width) for at in range(0, length, width)]

@@ -110,7 +110,7 @@ class LeftOperand(_Operand):
         whole = cycles_of_vector([self.value], self.columns, width, self.device) / width
         options: list[tuple[float, int | None]] = [(whole, None)]
         for length in (each.constant for each in lengths[1:] if volume(self.columns).constant):
-            if length and (run := _largest_divisor(length, LONGEST_RUN)) > 1:
+            if length and (run := largest_divisor(length, LONGEST_RUN)) > 1:
                 options.append((self._cycles_in_runs(run), run))
         return min(options, key=lambda option: option[0])
 
@@ -183,5 +183,5 @@ class RightOperand(_Operand):
         return staging_cycles(self.value, self.rows, self.columns, self.lane.width, self.device)
 
 
-def _largest_divisor(number: int, most: int) -> int:
+def largest_divisor(number: int, most: int) -> int:
     return next(each for each in range(min(number, most), 0, -1) if number % each == 0)

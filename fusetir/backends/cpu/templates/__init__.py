@@ -5,8 +5,18 @@ from fusetir.backends.cpu.templates.attention import Attention
 from fusetir.backends.cpu.templates.column import Column
 from fusetir.backends.cpu.templates.map import Map
 from fusetir.backends.cpu.templates.product import Product
+from fusetir.backends.cpu.templates.quantised import Quantised
 from fusetir.backends.cpu.templates.row import Row
 from fusetir.backends.cpu.templates.transpose import Transpose
 from fusetir.backends.cpu.templates.window import Window
 
-TEMPLATES: tuple[type[Template], ...] = (Attention, Product, Window, Row, Column, Transpose, Map)
+TEMPLATES: tuple[type[Template], ...] = (
+    Attention,
+    Quantised,
+    Product,
+    Window,
+    Row,
+    Column,
+    Transpose,
+    Map,
+)
