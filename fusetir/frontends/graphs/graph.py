@@ -8,6 +8,7 @@ legalized. So only products, reductions and sorts are left as such, for the pass
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -110,6 +111,9 @@ class Graph:
         shape, dtype = tuple(data.shape), str(data.dtype)
         if 0 in shape:
             return self.full(shape, 0, dtype)
+        if is_short(shape) and "int" in dtype and not isinstance(data, np.ndarray):
+            # Such as the distances by which a quantised layer shifts its words.
+            data = array if _common_difference((array := data.numpy()).ravel().tolist()) else data
         if isinstance(data, np.ndarray):
             if data.size == 1 or (is_short(shape) and not scalars.is_float(dtype)):
                 return self.table(shape, data.ravel().tolist(), dtype)
@@ -125,6 +129,8 @@ class Graph:
             if isinstance(position, int):
                 # A branch that is not taken may ask for any position.
                 return values[position % len(values)]
+            if (step := _common_difference(elements)) and "int" in dtype:
+                return scalars.cast(position * step + elements[0], dtype)
             result = values[-1]
             for n, value in reversed(list(enumerate(values[:-1]))):
                 result = tirx.Select(position <= n, value, result)
@@ -202,6 +208,14 @@ def _tensor_expression(name: str, shape: Sequence[Size], element: Element) -> An
 
 def _as_sizes(extents: Iterable[Any]) -> tuple[Size, ...]:
     return tuple(int(n) if isinstance(n, tirx.IntImm) else n for n in extents)
+
+
+def _common_difference(elements: Sequence[Any]) -> int | None:
+    """Of small whole numbers that rise or fall in equal steps."""
+    if not all(type(each) is int and abs(each) < 2**31 for each in elements):
+        return None
+    steps = {after - before for before, after in itertools.pairwise(elements)}
+    return steps.pop() if len(steps) == 1 else None
 
 
 def _is_small(value: Any) -> bool:
