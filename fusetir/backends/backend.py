@@ -19,6 +19,7 @@ from fusetir.partition.backend import Candidate, Offer
 from fusetir.report import Reason
 from fusetir.rewrites.packing import Packing
 
+NO_TILE_FITS = Reason("over-limit", "none of its tiles fits the target")
 TILES_PER_SPLIT = 3
 """Of the candidates for computing the parts, how many are kept for each number of parts."""
 
@@ -123,7 +124,8 @@ class TemplateBackend(Generic[AnyDevice]):
             if reason is None:
                 judged = [(each, template.excess(each)) for each in template.candidates()]
                 candidates += [each for each, excess in judged if excess is None]
-                reason = judged[-1][1] if all(excess for _, excess in judged) else None
+                if all(excess for _, excess in judged):
+                    reason = judged[-1][1] if judged else NO_TILE_FITS
             if reason is not None:
                 declined[kind.name] = reason
         return Offer(_ranked(candidates), declined)

@@ -14,21 +14,25 @@ from fusetir.ir.values import Tensor
 
 LEAST_GROWTH = 1.5
 """Of the bytes. 8-bit codes with a scale and a zero point for every 16 grow by 1.6."""
+MOST_SOURCES = 8
 
 
-def unpacked_tensors(steps: Sequence[Step]) -> set[Tensor]:
-    """Each result of elementwise work that is far larger than the codes that it comes from."""
+def unpacked_tensors(steps: Sequence[Step]) -> dict[Tensor, set[Tensor]]:
+    """Each result of elementwise work that is far larger than its codes, with those codes."""
     sources: dict[Tensor, frozenset[Tensor]] = {}
-    found = set()
+    found = {}
     for step in steps:
         if not isinstance(step, Kernel) or step.reductions or len(step.stores) > 1:
             continue
         (result,) = step.writes
         roots = frozenset().union(*(sources.get(tensor, {tensor}) for tensor in step.reads))
+        # No weight is made of many tensors, and a long chain would take quadratic time.
+        if len(roots) > MOST_SOURCES:
+            continue
         sources[result] = roots
-        has_grown = _bytes(result) >= LEAST_GROWTH * sum(map(_bytes, roots))
-        if has_grown and any(holds_codes(root.dtype) and _fills(root, result) for root in roots):
-            found.add(result)
+        codes = {root for root in roots if holds_codes(root.dtype) and _fills(root, result)}
+        if codes and _bytes(result) >= LEAST_GROWTH * sum(map(_bytes, roots)):
+            found[result] = codes
     return found
 
 

@@ -87,7 +87,7 @@ class TensorStream(StreamTemplate):
             for beside, warps in TALL_WARPS if rows >= TALL_ROWS else THIN_WARPS:
                 tile = {"columns": beside * CORE_ROWS * own // count, "own": own // count}
                 tile |= {"rows": rows, "warps": warps}
-                if tile["columns"] < 2 * points(self.layer.columns) or own * beside <= 2:
+                if tile["columns"] < 2 * points(self.layer.columns) or own == min(OWN_COLUMNS):
                     yield from itertools.islice(self._that_fit(tile, beside), TURNS_PRICED)
 
     def write(self, code: Code, grid: Grid, candidate: Candidate) -> None:
