@@ -24,8 +24,8 @@ from fusetir.analysis.attention import Attention, find_attention
 from fusetir.analysis.products import THINNEST_PRODUCT, Product, find_products
 from fusetir.ir.index import Axis
 from fusetir.ir.kernel import Kernel, Store
-from fusetir.ir.node import derived, free_in
-from fusetir.ir.reductions import reductions_in
+from fusetir.ir.node import derived, free_in, walk
+from fusetir.ir.reductions import reductions_in, unconditional
 from fusetir.ir.values import TRUE, Choose, Load, loads_in
 from fusetir.report import Reason
 
@@ -92,7 +92,9 @@ class Anatomy:
     def _reduces_lazily(self) -> bool:
         choices = (node for node in self.kernel.nodes if isinstance(node, Choose))
         branches = (branch for choice in choices for branch in (choice.then, choice.otherwise))
-        return bool(self.kernel.reductions) and any(reductions_in(branches))
+        roots = (root for store in self.kernel.stores for root in (store.value, store.condition))
+        lazy = set(reductions_in(branches)) if self.kernel.reductions else set()
+        return bool(lazy) and not lazy.issubset(walk(roots, unconditional))
 
     @derived
     def why_not_shared(self) -> Reason | None:

@@ -15,7 +15,7 @@ from fusetir.analysis.products import factors_of
 from fusetir.ir.dtypes import bytes_of, is_float, is_narrow
 from fusetir.ir.kernel import Kernel
 from fusetir.ir.node import Node
-from fusetir.ir.reductions import Operator, Position, Reduced
+from fusetir.ir.reductions import Operator, Position, Reduced, Running
 from fusetir.ir.tir import BINARY, dtype_of, find
 from fusetir.ir.values import COMPARISONS, Choose, Const, Op, Value
 
@@ -102,7 +102,7 @@ def is_plain_sum(value: Node | None) -> bool:
 
 def depends_on_order(kernel: Kernel) -> bool:
     """Whether it has a reduction whose last bits depend on how threads share it."""
-    inexact = Operator("add"), Operator("mul")
+    inexact = Operator("add"), Operator("mul"), Running("add"), Running("mul")
     return any(r.combiner in inexact and is_float(r.inits[0].dtype) for r in kernel.reductions)
 
 

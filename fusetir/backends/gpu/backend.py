@@ -8,12 +8,14 @@ from typing import Any
 from tvm import tirx
 
 from fusetir.analysis.anatomy import Anatomy
-from fusetir.backends.backend import TemplateBackend
+from fusetir.analysis.scans import NOT_A_SCAN, find_scan, has_running_totals
+from fusetir.backends.backend import SplitChoices, TemplateBackend
 from fusetir.backends.functions import Body
 from fusetir.backends.gpu.device import Device
 from fusetir.backends.gpu.launches import with_wide_scalars, write_launch
 from fusetir.backends.gpu.limits import can_launch, launchable
 from fusetir.backends.gpu.machine import CALL_SECONDS
+from fusetir.backends.gpu.scan_splits import ScanSplits
 from fusetir.backends.gpu.serial import SerialLaunch
 from fusetir.backends.gpu.splits import Splits
 from fusetir.backends.gpu.template import Template
@@ -36,12 +38,16 @@ class GpuBackend(TemplateBackend[Device]):
     def objection(self, kernel: Kernel) -> Reason | None:
         if len(tensors_of(kernel)) > self.device.arguments:
             return Reason("too-many-tensors", "the target allows a kernel fewer tensors")
+        if has_running_totals(kernel) and find_scan(kernel) is None:
+            return NOT_A_SCAN
         anatomy = Anatomy(kernel)
         if anatomy.disorder and not (self.runs_attention and anatomy.attention):
             return anatomy.disorder
         return None
 
-    def splits(self, anatomy: Anatomy) -> Splits:
+    def splits(self, anatomy: Anatomy) -> SplitChoices:
+        if (scan := find_scan(anatomy.kernel)) is not None:
+            return ScanSplits(anatomy.kernel, scan, self.device)
         return Splits(anatomy, self.device)
 
     def can_launch(self, kernel: Kernel) -> bool:

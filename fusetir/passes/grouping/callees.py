@@ -83,7 +83,8 @@ class Callees:
         buffers = {p: t for p, t in zip(function.params[:], tensors, strict=True) if t is not None}
         if not all(_is_plain(param, tensor, variables) for param, tensor in buffers.items()):
             return "its callee wants a tensor in a shape, layout or scope of its own"
-        steps, checks = read_body(function.body, ExpressionReader(buffers, variables))
+        reader = ExpressionReader(buffers, variables, for_a_gpu=self._on_gpu)
+        steps, checks = read_body(function.body, reader)
         for step in steps:
             if isinstance(step, Opaque):
                 return f"its callee {step.reason}"

@@ -8,6 +8,7 @@ from fusetir.backends.gpu.templates.plain import Plain
 from fusetir.backends.gpu.templates.register_attention import RegisterAttention
 from fusetir.backends.gpu.templates.register_stream import RegisterStream
 from fusetir.backends.gpu.templates.row import Row
+from fusetir.backends.gpu.templates.scan import RunningTotals
 from fusetir.backends.gpu.templates.tensor_attention import TensorAttention
 from fusetir.backends.gpu.templates.tensor_contraction import TensorContraction
 from fusetir.backends.gpu.templates.tensor_stream import TensorStream
@@ -20,6 +21,7 @@ TEMPLATES: tuple[type[Template], ...] = (
     TensorContraction,
     RegisterStream,
     Contraction,
+    RunningTotals,
     Transpose,
     Map,
     Column,
