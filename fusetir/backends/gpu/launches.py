@@ -85,7 +85,8 @@ def _kernel(launch: KernelLaunch, body: Body, device: Device) -> Any:
             launch.write(code, grid)
     nest, declarations = code.finish(), views.declarations()
     if device.kind == "webgpu":
-        words, nest = in_wgsl(nest)
+        has_one_thread = launch.config.threads == (1, 1) and launch.blocks.constant == 1
+        words, nest = in_wgsl(nest, owns_words=isinstance(launch, TemplateLaunch) or has_one_thread)
         declarations += words
         if launch.blocks.bounds[1] > WEBGPU_BLOCKS_IN_A_DIMENSION:
             nest = _unless_surplus(nest, code.known[grid.block], host.evaluate(launch.blocks))

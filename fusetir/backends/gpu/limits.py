@@ -8,11 +8,13 @@ from tvm import ir, tirx
 
 from fusetir.backends.gpu.device import Device
 from fusetir.codegen.expressions import Expressions
+from fusetir.codegen.wgsl.translation import is_native, refuse
 from fusetir.errors import FusionError
 from fusetir.ir.index import Index
 from fusetir.ir.kernel import Kernel, Opaque, Step
-from fusetir.ir.tir import cast, find
+from fusetir.ir.tir import cast
 from fusetir.ir.values import Tensor
+from fusetir.reading.opaque import binds_threads
 from fusetir.rewrites.fission import tensors_of, within
 from fusetir.rewrites.words import in_whole_words
 
@@ -30,6 +32,19 @@ def launchable(step: Step, device: Device) -> list[Step]:
         return [step]
     parts = within(step, device.arguments)
     return [each for part in parts for each in in_whole_words(part, _narrow_outputs(part, device))]
+
+
+def check_foreign(name: str, function: Any, device: Device) -> None:
+    """TVM would write invalid WGSL for a tensor of a type that WGSL lacks, and say nothing."""
+    if device.kind != "webgpu" or not isinstance(function, tirx.PrimFunc):
+        return
+    for access in find(function.body, (ir.TensorLoad, tirx.BufferStore)):
+        buffer = access.buffer if isinstance(access, tirx.BufferStore) else access.source
+        is_lacking = buffer.scope() == "global" and not is_native(str(buffer.dtype))
+        if is_lacking and binds_threads(function.body):
+            refuse(
+                str(buffer.dtype), f"of '{name}', which is already scheduled, has a tensor of it"
+            )
 
 
 def grid_checks(blocks: Index, most: int, host: Expressions) -> list[Any]:
@@ -53,19 +68,8 @@ def _narrow_outputs(kernel: Kernel, device: Device) -> list[Tensor]:
 
 
 def _check_as_written(step: Opaque, device: Device) -> None:
-    if step.is_launch:
-        return
-    subject = f"A loop runs as written, because it {step.reason}."
-    if (count := len({*step.reads, *step.writes})) > device.arguments:
+    if not step.is_launch and (count := len({*step.reads, *step.writes})) > device.arguments:
         raise FusionError(
-            f"{subject} It takes {count} tensors, and the target allows a kernel "
-            f"{device.arguments}. Stack some of them into one tensor, or divide the loop."
+            f"A loop runs as written, because it {step.reason}. It takes {count} tensors, and the "
+            f"target allows a kernel {device.arguments}. Stack some of them, or divide the loop."
         )
-    for store in find(step.statement, tirx.BufferStore) if step.parallel else ():
-        if store.buffer.scope() == "global" and device.shares_words(
-            dtype := str(store.buffer.dtype)
-        ):
-            raise FusionError(
-                f"{subject} Its threads would race for the words of '{store.buffer.name}', as "
-                f"WebGPU cannot write one {dtype} alone. Give that tensor a type of 32 bits."
-            )

@@ -113,15 +113,16 @@ def _remainder(statements: Statements, x: Any, y: Any) -> Any:
 
 def _power(statements: Statements, x: Any, y: Any) -> Any:
     """WGSL's is defined for a positive base alone."""
-    nan = literal(math.nan, "float32", statements)
-    of_zero = tirx.Select(y < 0.0, literal(math.inf, "float32", statements), _f32(0))
-    size = statements.hold(tirx.Select(tirx.EQ(x, _f32(0)), of_zero, tirx.pow(tirx.abs(x), y)))
+    nan, infinity = (literal(value, "float32", statements) for value in (math.nan, math.inf))
+    base, zero, one = tirx.abs(x), _f32(0), _f32(1)
+    size = tirx.Select(tirx.EQ(x, zero), tirx.Select(y < 0.0, infinity, zero), tirx.pow(base, y))
+    size = statements.hold(tirx.Select(tirx.EQ(base, one), one, size))
     is_whole, is_even = tirx.EQ(tirx.floor(y), y), tirx.EQ(tirx.floor(y * 0.5) * 2.0, y)
-    signed = tirx.Select(is_even, size, _with_sign_of(statements, size, x))
-    result = tirx.Select(is_whole, signed, tirx.Select(x < 0.0, nan, size))
-    result = tirx.Select(tirx.Or(_is_nan(statements, x), _is_nan(statements, y)), nan, result)
-    is_one = tirx.Or(tirx.EQ(y, _f32(0)), tirx.EQ(x, _f32(1)))
-    return tirx.Select(is_one, _f32(1), result)
+    of_whole = tirx.Select(is_even, size, _with_sign_of(statements, size, x))
+    of_fraction = tirx.Select(tirx.And(x < 0.0, base < infinity), nan, size)
+    result = tirx.Select(is_whole, of_whole, of_fraction)
+    result = _keeping_nan(statements, x, _keeping_nan(statements, y, result))
+    return tirx.Select(tirx.Or(tirx.EQ(y, zero), tirx.EQ(x, one)), one, result)
 
 
 def _log_of_one_plus(statements: Statements, x: Any) -> Any:

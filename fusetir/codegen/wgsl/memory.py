@@ -13,7 +13,7 @@ from typing import Any
 
 from tvm import tirx
 
-from fusetir.codegen.wgsl.pairs import Pair
+from fusetir.codegen.wgsl.integers import Pair
 from fusetir.codegen.wgsl.statements import Statements, bitcast, builtin, u32
 from fusetir.ir.dtypes import bytes_of
 from fusetir.ir.tir import cast, dtype_of

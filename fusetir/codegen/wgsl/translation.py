@@ -16,8 +16,8 @@ from typing import Any, NoReturn
 from tvm import ir, tirx
 
 from fusetir.codegen.wgsl import floats
+from fusetir.codegen.wgsl.integers import Pair, Pairs
 from fusetir.codegen.wgsl.memory import Words, is_packed, word_type, wrapped
-from fusetir.codegen.wgsl.pairs import Pair, Pairs
 from fusetir.codegen.wgsl.statements import Statements, bitcast, builtin, u32
 from fusetir.errors import FusionError
 from fusetir.fusion.outline import sequence_of
@@ -25,7 +25,7 @@ from fusetir.ir.dtypes import is_float
 from fusetir.ir.tir import BINARY, cast, dtype_of, find
 from fusetir.ir.values import COMPARISONS
 
-NATIVE_ELEMENTS = frozenset({"float16", "float32", "int32", "uint32"})
+_NATIVE_ELEMENTS = frozenset({"float16", "float32", "int32", "uint32"})
 _NARROW_INTEGERS = frozenset({"int8", "int16", "uint8", "uint16"})
 _WIDE_INTEGERS = frozenset({"int64", "uint64"})
 _EMULATED = frozenset({"bool", *_NARROW_INTEGERS, *_WIDE_INTEGERS, *floats.FORMATS})
@@ -33,11 +33,8 @@ _BINARY_NAMES = {node: name for name, node in BINARY.items()}
 _BIT_COUNTS = {"tirx.popcount": "countOneBits", "prim.clz": "countLeadingZeros"}
 
 
-def in_wgsl(body: Any) -> tuple[list[Any], Any]:
-    """Views of tensors, to be declared before the launch, and the new body."""
-    translation = _Translation()
-    translation.statement(body)
-    return translation.views, translation.out.finish()
+def is_native(dtype: str) -> bool:
+    return dtype.partition("x")[0] in _NATIVE_ELEMENTS
 
 
 def refuse(dtype: str, use: str) -> NoReturn:
@@ -49,8 +46,19 @@ def refuse(dtype: str, use: str) -> NoReturn:
     )
 
 
+def in_wgsl(body: Any, *, owns_words: bool) -> tuple[list[Any], Any]:
+    """Views of tensors, to be declared before the launch, and the new body.
+
+    `owns_words` promises that no two threads write elements that share a word of a tensor.
+    """
+    translation = _Translation(owns_words)
+    translation.statement(body)
+    return translation.views, translation.out.finish()
+
+
 class _Translation:
-    def __init__(self) -> None:
+    def __init__(self, owns_words: bool) -> None:
+        self._owns_words = owns_words
         self.out = Statements()
         self.views: list[Any] = []
         self._pairs = Pairs(self.out)
@@ -67,8 +75,8 @@ class _Translation:
                 self._bind(node.var, self._value(node.value))
             case tirx.BufferStore():
                 self._store(node.buffer, node.indices[:], self._value(node.value))
-            case tirx.AllocBuffer() if (words := self._words_for(node.buffer)) is not None:
-                self.out.emit(tirx.AllocBuffer(words.buffer))
+            case tirx.AllocBuffer():
+                self._allocate(node)
             case tirx.For():
                 self._loop(node)
             case tirx.While():
@@ -83,15 +91,22 @@ class _Translation:
             case _:
                 self.out.emit(self._unchanged(node))
 
+    def _allocate(self, allocation: Any) -> None:
+        if str(allocation.buffer.dtype) in _EMULATED:
+            self._words[allocation.buffer] = words = Words.for_buffer(allocation.buffer)
+            allocation = tirx.AllocBuffer(words.buffer)
+        self.out.emit(allocation)
+
     def _block(self, node: Any) -> Any:
         with self.out.scope() as body:
             self.statement(node)
         return sequence_of(body) if body else tirx.Evaluate(0)
 
     def _loop(self, loop: Any) -> None:
-        var, kind = loop.loop_var, loop.kind
-        start, extent = (cast(self._index(e), dtype_of(var)) for e in (loop.min, loop.extent))
-        step = None if loop.step is None else cast(self._index(loop.step), dtype_of(var))
+        var, kind, limits = loop.loop_var, loop.kind, [loop.min, loop.extent, loop.step]
+        start, extent, step = (
+            None if limit is None else cast(self._index(limit), dtype_of(var)) for limit in limits
+        )
         body = self._block(loop.body)
         if kind == tirx.ForKind.VECTORIZED and self._emulated_in(loop.body):
             kind = tirx.ForKind.UNROLLED
@@ -124,6 +139,8 @@ class _Translation:
     def _store(self, buffer: Any, indices: list[Any], value: Any) -> None:
         if (words := self._words_for(buffer)) is None:
             self.out.emit(tirx.BufferStore(buffer, value, list(map(self._index, indices))))
+        elif words.per_word > 1 and not self._owns_words:
+            refuse(words.dtype, f"that runs as written stores it in '{buffer.name}'")
         else:
             value = self._as_pair(value) if words.dtype in _WIDE_INTEGERS else value
             words.store(self._offset(buffer, indices), value, self.out)
@@ -135,14 +152,13 @@ class _Translation:
 
     def _words_for(self, buffer: Any) -> Words | None:
         dtype = str(buffer.dtype)
-        if _is_native(dtype):
+        if is_native(dtype):
             return None
-        if dtype not in _EMULATED:
-            refuse(dtype, f"holds '{buffer.name}' in it")
         if buffer not in self._words:
+            if dtype not in _EMULATED or buffer.scope() != "global":
+                refuse(dtype, f"holds '{buffer.name}' in it")
             self._words[buffer] = words = Words.for_buffer(buffer)
-            if buffer.scope() == "global":
-                self.views.append(tirx.DeclBuffer(words.buffer, data=buffer.data))
+            self.views.append(tirx.DeclBuffer(words.buffer, data=buffer.data))
         return self._words[buffer]
 
     def _offset(self, buffer: Any, indices: list[Any]) -> Any:
@@ -155,7 +171,9 @@ class _Translation:
 
     def _value(self, expr: Any) -> Any:
         kind, dtype = type(expr), dtype_of(expr)
-        if dtype != "handle" and dtype not in _EMULATED and not _is_native(dtype):
+        if kind is ir.TensorLoad:
+            return self._load(expr.source, expr.indices[:])
+        if dtype != "handle" and dtype not in _EMULATED and not is_native(dtype):
             refuse(dtype, "computes with it")
         if kind in _BINARY_NAMES:
             operands = self._value(expr.a), self._value(expr.b)
@@ -171,8 +189,6 @@ class _Translation:
                 return u32(0) if expr.value == 0 else refuse(dtype, "rounds a number to it")
             case tirx.FloatImm():
                 return floats.literal(expr.value, dtype, self.out)
-            case ir.TensorLoad():
-                return self._load(expr.source, expr.indices[:])
             case tirx.Cast():
                 return self._convert(self._value(expr.value), dtype_of(expr.value), dtype)
             case tirx.Not():
@@ -263,7 +279,7 @@ class _Translation:
         if name == "tirx.reinterpret":
             return self._reinterpret(args[0], types[0], dtype)
         for each in {dtype, *types} - {"bool", "handle"}:
-            if not _is_native(each):
+            if not is_native(each):
                 refuse(each, f"calls {name} on it")
         if name in _BIT_COUNTS:
             return cast(builtin(_BIT_COUNTS[name], types[0], *args), dtype)
@@ -284,7 +300,7 @@ class _Translation:
     def _emulated_in(self, node: Any) -> list[Any]:
         variables = find(node, ir.Var)
         buffers = (var for var in variables if tirx.is_buffer_var(var))
-        lacking = [buffer for buffer in buffers if not _is_native(str(buffer.dtype))]
+        lacking = [buffer for buffer in buffers if not is_native(str(buffer.dtype))]
         return lacking + [var for var in variables if var in self._bound]
 
     def _unchanged(self, node: Any) -> Any:
@@ -292,10 +308,6 @@ class _Translation:
             dtype = str(var.dtype) if tirx.is_buffer_var(var) else dtype_of(var)
             refuse(dtype, f"uses '{var.name}' in a {type(node).__name__}")
         return node
-
-
-def _is_native(dtype: str) -> bool:
-    return dtype.partition("x")[0] in NATIVE_ELEMENTS
 
 
 def _as_word(value: Any) -> Any:
