@@ -12,7 +12,7 @@ from fusetir.codegen.wgsl.translation import is_native, refuse
 from fusetir.errors import FusionError
 from fusetir.ir.index import Index
 from fusetir.ir.kernel import Kernel, Opaque, Step
-from fusetir.ir.tir import cast
+from fusetir.ir.tir import cast, find
 from fusetir.ir.values import Tensor
 from fusetir.reading.opaque import binds_threads
 from fusetir.rewrites.fission import tensors_of, within
