@@ -130,7 +130,8 @@ def _packed(
     for position, step in enumerate(steps):
         shared = {t for other in steps if other is not step for t in other.reads}
         own = [t for t in step.reads if t in constants and t not in shared]
-        if own and isinstance(step, Kernel) and (packing := backend.packing(step, own)):
-            result[position] = packing.kernel
+        while own and isinstance(step, Kernel) and (packing := backend.packing(step, own)):
+            result[position] = step = packing.kernel
+            own.remove(packing.source)
             packings.append(packing)
     return tuple(result), tuple(packings)
