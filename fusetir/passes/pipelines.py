@@ -19,6 +19,7 @@ from fusetir.passes.legalization.api import (
     LegalizeForGPU,
     StoreChannelsLast,
     WriteOutChoices,
+    dispatch,
     legalize,
 )
 from fusetir.passes.legalization.constants import ComputeEmptyConstants, FoldUnwrittenConstants
@@ -107,9 +108,8 @@ def _passes_of(phase: Phase, target: tvm.target.Target, schedules: bool) -> list
 
 def lower_operators(legalizing: Any) -> Pass:
     """The pass that turns operators into calls of PrimFuncs, under the current target."""
-    dispatching = [relax.backend.DispatchSampling(), relax.backend.DispatchSortScan()]
     folding = [FoldUnwrittenConstants(), ComputeEmptyConstants()]
-    return LowerOperators([PrepareOperators(), *dispatching, legalizing, *folding])
+    return LowerOperators([PrepareOperators(), *dispatch(), legalizing, *folding])
 
 
 class Optimize(Pass):

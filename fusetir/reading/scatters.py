@@ -17,7 +17,7 @@ from fusetir.ir.index import Axis, Index, flatten, unflatten, volume
 from fusetir.ir.kernel import Kernel, Store
 from fusetir.ir.node import Substitution, free_in
 from fusetir.ir.reductions import Operator, Recurrence, Reduction, State
-from fusetir.ir.safety import in_turn
+from fusetir.ir.safety import branch, in_turn
 from fusetir.ir.values import (
     FALSE,
     Const,
@@ -72,18 +72,18 @@ class _Scatter:
             if not is_one_to_one(target.indices[dimension])
         }
         self.places = volume(self.keyed.values())
-        self.computed_key = self._at_update(self.update.index, self._key(nest))
-        self.rows = [a for a in nest.loops if a in self.apart and a in self.computed_key.free]
-        self.key = element_of("key", [*self.rows, self.update], self.computed_key.dtype)
+        self.key = self._at_update(self.update.index, self._key(nest))
+        self.rows = [a for a in nest.loops if a in self.apart and a in self.key.free]
         self.outer = free_in(target.indices[: max(self.keyed)])
         self.loops = [axis for axis in nest.loops if axis in self.apart]
 
     def stages(self) -> list[Kernel]:
         count = self.update.extent.constant
-        keys = Kernel((Store((*self.rows, self.update), self.key, self.computed_key),))
         if count is not None and count <= MOST_UNSORTED:
-            return [keys, self._unsorted()] if count else []
-        ordered = sort(self.key, self.rows, self.update)
+            return [self._unsorted()] if count else []
+        key = element_of("key", [*self.rows, self.update], self.key.dtype)
+        keys = Kernel((Store((*self.rows, self.update), key, self.key),))
+        ordered = sort(key, self.rows, self.update)
         applying = self._accumulate(ordered) if self._reads_target else [self._overwrite(ordered)]
         stages = [keys, *ordered.stages, *applying]
         return [s.with_axes({axis: (Axis.fresh(axis.extent),) for axis in s.axes}) for s in stages]
@@ -102,25 +102,27 @@ class _Scatter:
             test for axis, i in indices.items() for test in (at_least(i, 0), below(i, axis.extent))
         )
         place = FromIndex(Substitution(indices)(flatten(list(indices))), dtype)
-        return choose(in_turn([*nest.conditions, in_range]), place, FromIndex(self.places, dtype))
+        return branch(in_turn([*nest.conditions, in_range]), place, FromIndex(self.places, dtype))
 
     def _unsorted(self) -> Kernel:
-        """The first update with each key looks through the others."""
-        earlier, other = Axis.fresh(self.update.extent), Axis.fresh(self.update.extent)
-        repeats = apply("and", below(earlier.index, self.update.index), self._shares(earlier))
-        (is_repeat,) = Reduction(
-            Operator("or"), (earlier,), (earlier.extent,), (FALSE,), (repeats,)
-        ).results
+        """Of those with one key, the last overwrites, or the first takes in the others."""
+        own, rival, other = self.update.index, *(Axis.fresh(self.update.extent) for _ in range(2))
+        key = self.key
+
+        def shares_key(update: Axis) -> Value:
+            return apply("eq", Substitution({self.update: update.index})(key), key)
 
         def step(total: Value) -> Value:
-            return choose(self._shares(other), self._updated(total, other.index), total)
+            return choose(shares_key(other), self._updated(total, other.index), total)
 
-        start = self._place(self.key) if self._reads_target else Const(0, self.target.dtype)
-        value = _in_order(start, other, other.extent, step)
-        return self._stage(self.key, value, apply("not", is_repeat))
-
-    def _shares(self, other: Axis) -> Value:
-        return apply("eq", at(self.key, other.index), self.key)
+        if self._reads_target:
+            wins = below(rival.index, own)
+            value = _in_order(self._place(key), other, other.extent, step)
+        else:
+            wins, value = below(own, rival.index), self._at_update(own, self.value)
+        beats = apply("and", wins, shares_key(rival))
+        search = Reduction(Operator("or"), (rival,), (rival.extent,), (FALSE,), (beats,))
+        return self._stage(key, value, apply("not", search.results[0]))
 
     def _overwrite(self, ordered: Sorted) -> Kernel:
         value = self._at_update(self._origin(ordered, self.update.index), self.value)
@@ -173,7 +175,7 @@ class _Scatter:
         is_uniform = apply("and", apply("eq", first, last), self._is_made(first))
         return Kernel((Store(self._axes(chunk), partial, total, is_uniform),))
 
-    def _stage(self, key: Load, value: Value, is_responsible: Value) -> Kernel:
+    def _stage(self, key: Value, value: Value, is_responsible: Value) -> Kernel:
         condition = in_turn([self._is_made(key), is_responsible])
         return Kernel((Store(self._axes(self.update), self._place(key), value, condition),))
 
@@ -182,7 +184,7 @@ class _Scatter:
         outer = [axis for axis in self.loops if axis in self.outer]
         return (*outer, along, *(axis for axis in self.loops if axis not in self.outer))
 
-    def _place(self, key: Load) -> Load:
+    def _place(self, key: Value) -> Load:
         point = unflatten(Index.of(key), list(self.keyed.values()))
         indices = enumerate(self.target.indices)
         return Load(
@@ -190,7 +192,7 @@ class _Scatter:
             tuple(point[self.keyed[d]] if d in self.keyed else index for d, index in indices),
         )
 
-    def _is_made(self, key: Load) -> Value:
+    def _is_made(self, key: Value) -> Value:
         return apply("lt", key, FromIndex(self.places, key.dtype))
 
     def _differs(self, ordered: Sorted, neighbour: Index) -> Value:

@@ -2,7 +2,9 @@
 
 import numpy as np
 import pytest
+import tvm
 from tvm import relax
+from tvm.relax.frontend import nn
 from tvm.relax.frontend.nn.llm import _page_kernels, position_embedding
 from tvm.script import tirx as T
 
@@ -192,3 +194,30 @@ def test_nests_whose_iterations_depend_on_each_other_are_not_run_apart():
     with pytest.warns(RuntimeWarning, match="one GPU thread"):
         scheduled = schedule(mod)
     assert_close(run_kernels(scheduled, H100, args), run_on_cpu(mod, args))
+
+
+def test_the_top_p_sampler():
+    class Sampler(nn.Module):
+        def main(self, prob, index, p, k, u, row):
+            return nn.op.sample_top_p_top_k_from_sorted_prob(prob, index, p, k, u, row)
+
+    rng = np.random.default_rng(0)
+    # Sums of 256ths are exact in any order.
+    prob = -np.sort(-rng.multinomial(256, rng.dirichlet(np.ones(90)), 3) / 256).astype("float32")
+    args = {
+        "prob": prob,
+        "index": rng.permuted(np.tile(np.arange(90, dtype="int32"), (3, 1)), axis=1),
+        "p": np.array([[0.9], [0.01], [2]], "float32"),
+        "k": np.array([[90], [90], [7]], "int32"),
+        "u": rng.uniform(size=(8, 1)).astype("float32"),
+        "row": np.arange(8, dtype="int32")[:, None] % 3,
+    }
+    spec = {name: nn.spec.Tensor(list(arg.shape), str(arg.dtype)) for name, arg in args.items()}
+    modes = {"$": {"param_mode": "none", "effect_mode": "none"}}
+    mod, _ = Sampler().export_tvm(spec={"main": spec | modes})
+    scheduled = fusetir.optimize(H100)(mod)
+    with tvm.target.Target("llvm"):
+        reference = relax.backend.DispatchSortScan()(mod)
+    values = list(args.values())
+    assert_close(run_kernels(scheduled, H100, values), run_on_cpu(reference, values))
+    assert "serial" not in templates(scheduled)

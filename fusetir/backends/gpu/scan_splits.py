@@ -1,4 +1,4 @@
-"""Which splits of a long scan are worth pricing."""
+"""Whether splitting a long scan is worth pricing, and into how many parts."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from fusetir.ir.index import Index
 from fusetir.ir.kernel import Kernel
 from fusetir.rewrites.scan_splitting import split_scan
 
-BLOCKS_PER_PROCESSOR = 4
-"""What the finest split aims at, so that uneven shares of blocks cost little."""
-SPLITS_PRICED = 3
-"""The finest, and then each time half as many parts."""
+BLOCKS_PER_PROCESSOR = 16
+"""What a split aims at. A block waits for each of its tiles in turn, so it should have few."""
+BUSY_ENOUGH = 2
+"""Blocks for each processor, from which reading all the terms twice cannot pay."""
 SMALLEST_PART = 4096
 """Elements: four vectors for each of 256 threads, which a block takes in one round of loads."""
 FEWEST_PARTS = 6
@@ -29,12 +29,13 @@ class ScanSplits:
         rows = math.prod(axis.extent.constant or 1 for axis in scan.rows)
         together = min(rows, CUDA_WARP) if scan.is_strided else 1
         self._unit = SMALLEST_PART >> (together - 1).bit_length()
-        most = BLOCKS_PER_PROCESSOR * device.processors // -(-rows // together)
+        blocks = -(-rows // together)
+        most = BLOCKS_PER_PROCESSOR * device.processors // blocks
         if scan.length.constant is not None:
             most = min(most, -(-scan.length.constant // self._unit))
         is_open = any(axis.extent.constant is None for axis in kernel.axes)
-        wanted = [most >> n for n in range(1 if is_open else SPLITS_PRICED)]
-        self.counts = [n for n in wanted if n > 1] if most >= FEWEST_PARTS else []
+        may_pay = most >= FEWEST_PARTS and blocks < BUSY_ENOUGH * device.processors
+        self.counts = [most] if may_pay else []
         """The most parts that each split has."""
         self.are_needed = bool(self.counts) and is_open
         """Whether to split whatever the prices say, since they cannot know the sizes."""

@@ -16,7 +16,7 @@ from fusetir.analysis.scans import Scan, find_scan
 from fusetir.backends.gpu.components.prefixes import Prefix, rounds_of, scan_across
 from fusetir.backends.gpu.components.teams import Accumulator, Team
 from fusetir.backends.gpu.counting import VectorWork
-from fusetir.backends.gpu.machine import Work
+from fusetir.backends.gpu.machine import LINE_BYTES, Work
 from fusetir.backends.gpu.template import THREADS, Grid, Template
 from fusetir.backends.template import TileChoices, power_of_two_from, powers_of_two
 from fusetir.codegen.code import Code
@@ -27,7 +27,7 @@ from fusetir.ir.dtypes import bytes_of, working_type
 from fusetir.ir.index import Axis, Index, unflatten, volume
 from fusetir.ir.node import Substitution, derived
 from fusetir.ir.reductions import Reduced, Reduction
-from fusetir.ir.values import Load, Value, all_of, below
+from fusetir.ir.values import FromIndex, Load, Value, all_of, apply, below
 from fusetir.partition.backend import Candidate
 from fusetir.report import Reason
 
@@ -70,9 +70,8 @@ class RunningTotals(Template):
         carries = [threads.carry(code, scan, total) for total in scan.totals]
         with code.loop(sweep):
             start = sweep.index * self._tile_length(tile)
-            spans = threads.spans(scan, start)
-            results = threads.scan_tile(code, scan, spans, carries)
-            elements, place = threads.layout.over(spans)
+            results = threads.scan_tile(code, scan, start, carries)
+            elements, place = threads.layout.over(threads.spans(scan, start))
             stores = self.kernel.mapped(Substitution(results)).mapped(place).stores
             write_tile(code, elements, [(store.target, store.value) for store in stores])
             if sweep.extent.constant != 1 and self._rounds(tile)[1]:
@@ -94,23 +93,21 @@ class RunningTotals(Template):
     def _lanes(self) -> list[int]:
         access, axes = self._scan.main_access, self._vector_axes
         lanes = widest_lanes([access], self.device.lanes)
-        if not self._scan.is_strided:
-            # Even if it is not loaded as a vector, a longer run saves exchanges.
-            lanes = min(lanes, power_of_two_from(self._scan.length.typical))
-            is_aligned = vector_width(*in_vectors(access, axes, lanes)) > 1
-            return [lanes] if is_aligned else sorted({lanes, 1})
+        stop = None if self._scan.is_strided else self._scan.stop
         while lanes > 1 and (
-            axes[-1].extent.exact_div(lanes) is None
+            any(end.exact_div(lanes) is None for end in (axes[-1].extent, stop) if end)
             or vector_width(*in_vectors(access, axes, lanes)) < lanes
         ):
             lanes //= 2
-        return powers_of_two(1, lanes)
+        return powers_of_two(1, lanes) if self._scan.is_strided else [lanes]
 
     def _teams(self, lanes: int) -> Iterator[tuple[int, int]]:
         """The members of a team, and the teams of a block."""
         block, length = self.device.block_of(THREADS), self._scan.length.typical
         if self._scan.is_strided:
-            line = min(power_of_two_from(points(self._scan.rows[-1:]) // lanes), CUDA_WARP, block)
+            vectors = power_of_two_from(points(self._scan.rows[-1:]) // lanes)
+            line = LINE_BYTES // (lanes * self._scan.main_access.tensor.itemsize)
+            line = min(line, vectors, CUDA_WARP, block)
             choices = powers_of_two(1, min(block // line, power_of_two_from(length)))
         else:
             most = min(block, power_of_two_from(-(-length // lanes)))
@@ -218,16 +215,14 @@ class _Threads:
         return carry
 
     def scan_tile(
-        self, code: Code, scan: Scan, spans: list[Span], carries: list[Load]
+        self, code: Code, scan: Scan, start: Index, carries: list[Load]
     ) -> dict[Value, Value]:
         """Each total's result at a thread's elements. The carries move on to the next tile."""
-        elements, place = self.layout.over(spans)
         held = [self.layout.allocate(code, "running", t.inits[0].dtype) for t in scan.totals]
         prefixes = [self._prefix(code, total) for total in scan.totals]
-        with code.unrolled(*elements.axes):
-            code.assign(zip(held, (each.identity for each in prefixes), strict=True))
+        place = self._nearest_elements(code, scan, start)
         terms = (place(scan.term_of(total)) for total in scan.totals)
-        write_tile(code, elements, list(zip(held, terms, strict=True)))
+        write_tile(code, self.layout.tile, list(zip(held, terms, strict=True)))
         with code.unrolled(self.team.lane):
             code.assign((each.total, each.identity) for each in prefixes)
             with code.unrolled(self.within_run):
@@ -242,6 +237,26 @@ class _Threads:
                 code.assign((target, each.joined(carry, value)) for target, value in pairs)
         triples = zip(scan.totals, prefixes, held, strict=True)
         return {total.results[0]: each.joined(each.before, own) for total, each, own in triples}
+
+    def _nearest_elements(self, code: Code, scan: Scan, start: Index) -> Substitution:
+        """Past an end, the last vector again: no result depends on it, and no load has a guard.
+
+        A thread would wait for each guarded load before it made the next.
+        """
+        row = unflatten(self._before(code, self.row, volume(scan.rows)), scan.rows)
+        position = self._before(code, self.layout.position[0] + start, scan.length)
+        if scan.stop is not None:
+            position = self._before(code, position, Substitution(row)(scan.stop))
+        return Substitution(row | unflatten(position, scan.along))
+
+    def _before(self, code: Code, position: Index, end: Index) -> Index:
+        lane = self.layout.tile.lane
+        lanes, within = (lane.extent, lane.index) if lane in position.free else (1, 0)
+        vector, last = (position - within) // lanes, end // lanes - 1
+        if (last - vector).is_nonnegative:
+            return position
+        sides = (FromIndex(side, code.index_type(vector, last)) for side in (vector, last))
+        return Index.of(apply("min", *sides)) * lanes + within
 
     def _prefix(self, code: Code, total: Reduction) -> Prefix:
         identity = _identity_of(total)
