@@ -7,6 +7,7 @@ from typing import Any
 
 from tvm import tirx
 
+from fusetir.codegen.simd import float8
 from fusetir.errors import FusionError
 from fusetir.fusion.lifting import lift_loops
 from fusetir.ir.dtypes import is_plain
@@ -54,9 +55,10 @@ def read_for_cpu(function: Any, calls: Sequence[KernelCall]) -> Program | str:
     program = read_program(_prepared(function), calls)
     if (opaque := next((s for s in program.steps if isinstance(s, Opaque)), None)) is not None:
         return opaque.reason
-    kernels = (step for step in program.steps if isinstance(step, Kernel))
-    dtypes = {node.dtype for each in kernels for node in each.nodes if isinstance(node, Value)}
+    nodes = [node for step in program.steps if isinstance(step, Kernel) for node in step.nodes]
+    dtypes = {node.dtype for node in nodes if isinstance(node, Value)}
     dtypes.update(tensor.dtype for tensor in program.buffers)
+    dtypes.difference_update(float8.READABLE if float8.are_only_read(nodes) else ())
     odd = sorted(dtype for dtype in dtypes - {"str"} if not is_plain(dtype))
     return f"computes with {odd[0]}, which has no vectors" if odd else program
 
