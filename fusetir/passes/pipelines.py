@@ -87,9 +87,13 @@ def run_phases(
 def _passes_of(phase: Phase, target: tvm.target.Target, schedules: bool) -> list[Any]:
     match phase:
         case Phase.LOWERING if is_gpu(target):
-            return [lower_operators(LegalizeForGPU()), WriteOutChoices()]
+            return [lower_operators(LegalizeForGPU(), keeps_codes=True), WriteOutChoices()]
         case Phase.LOWERING if schedules:
-            return [lower_operators(legalize()), WriteOutChoices(), StoreChannelsLast()]
+            return [
+                lower_operators(legalize(), keeps_codes=True),
+                WriteOutChoices(),
+                StoreChannelsLast(),
+            ]
         case Phase.LOWERING:
             return [lower_operators(legalize())]
         case Phase.GROUPING if is_gpu(target) or schedules:
@@ -106,9 +110,9 @@ def _passes_of(phase: Phase, target: tvm.target.Target, schedules: bool) -> list
             return [OutlineBranches()]
 
 
-def lower_operators(legalizing: Any) -> Pass:
+def lower_operators(legalizing: Any, *, keeps_codes: bool = False) -> Pass:
     """The pass that turns operators into calls of PrimFuncs, under the current target."""
-    folding = [FoldUnwrittenConstants(), ComputeEmptyConstants()]
+    folding = [FoldUnwrittenConstants(keeps_codes=keeps_codes), ComputeEmptyConstants()]
     return LowerOperators([PrepareOperators(), *dispatch(), legalizing, *folding])
 
 

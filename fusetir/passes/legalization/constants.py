@@ -1,5 +1,6 @@
 """Keeps two kinds of constant out of a module: those that are overwritten, and empty ones."""
 
+from functools import partial
 from typing import Any
 
 import tvm
@@ -15,8 +16,14 @@ from fusetir.queries import functions_by_name, subexpressions
 class FoldUnwrittenConstants(Pass):
     """FoldConstant, unless a write in place could reach a constant and last into the next run."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, keeps_codes: bool = False) -> None:
+        """`keeps_codes` leaves quantised weights packed, for kernels that will unpack them."""
         fold = Sequential([relax.transform.FoldConstant()])
+        if keeps_codes:
+            # Imported late: it is written against one release.
+            from fusetir.passes.legalization.packed_constants import folded_but_for_codes
+
+            fold = partial(folded_but_for_codes, fold=fold)
         super().__init__(lambda mod: mod if writes_in_place(mod) else fold(mod))
 
 
