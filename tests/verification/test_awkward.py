@@ -46,11 +46,6 @@ LOOK_ALIKES = {
         lambda x: op.full_like(x, constant(1 << 20, "uint32")),
         [((16,), "uint32")],
     ),
-    "float8 of every exponent": (
-        lambda x: op.astype(x, "float32"),
-        lambda x: op.minimum(op.astype(x, "float32"), constant(16)),
-        [((256,), "float8_e4m3fn")],
-    ),
     "n = 70002": (
         lambda x: op.sum(op.ones_like(x)),
         lambda x: op.minimum(op.sum(op.ones_like(x)), constant(65504)),

@@ -77,7 +77,8 @@ def _is_near(actual: Array, expected: Array, slack: Array | float = 0.0) -> Any:
     if not is_float(dtype):
         return np.asarray(actual == expected)
     limits = ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
-    tolerance = TOLERANCES.get(dtype) or ROUNDINGS_IN_NARROW_TYPES * float(limits.eps)
+    roundings = ROUNDINGS_IN_NARROW_TYPES if actual.itemsize > 1 else 1
+    tolerance = TOLERANCES.get(dtype) or roundings * float(limits.eps)
     got, want = actual.astype("float64"), expected.astype("float64")
     # Terms that cancel leave an error of the size of a usual element, not of this one.
     floor = tolerance * _usual_size(want) + float(limits.smallest_normal)

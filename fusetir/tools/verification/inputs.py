@@ -12,7 +12,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, relax
 
-from fusetir.ir.dtypes import is_float
+from fusetir.ir.dtypes import bytes_of, is_float
 from fusetir.ir.tir import find
 from fusetir.queries import evaluate
 from fusetir.runners.vm import Array
@@ -31,12 +31,14 @@ class Recipe:
     """Floats of this rank or less have no sign, as a variance or a logarithm's argument needs."""
     integers: range
     """The values of integers that are neither indices nor quantised weights."""
+    bits_of_a_byte: int
+    """Those that packed words may have. Without the second, no byte is a NaN as a float8."""
 
 
 RECIPES = (
-    Recipe(-1, range(1, 8)),
-    Recipe(1, range(2)),
-    Recipe(math.inf, range(1, 2)),
+    Recipe(-1, range(1, 8), 0xFF),
+    Recipe(1, range(2), 0xBF),
+    Recipe(math.inf, range(1, 2), 0xBF),
 )
 """From the most telling to the most likely to give numbers. Zeros and ones suit a mask."""
 
@@ -193,7 +195,8 @@ def generate(
         elif role.is_index:
             values = _indices(random, shape, dtype, role)
         elif role.holds_codes:
-            values = over_the_whole_range(random, shape, dtype)
+            mask = np.full(bytes_of(dtype), recipe.bits_of_a_byte, "uint8").view(dtype)[0]
+            values = over_the_whole_range(random, shape, dtype) & mask
         else:
             values = random.integers(recipe.integers.start, recipe.integers.stop, shape)
         return np.asarray(values).astype(getattr(ml_dtypes, dtype, dtype), copy=False)

@@ -2,7 +2,7 @@
 
 import itertools
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,8 +12,7 @@ from fusetir.runners.vm import Array
 from fusetir.tools.verification.inputs import arrays_in, with_arrays
 
 WIDE = "float64"
-_NARROW = ("float16", "bfloat16", "float32")
-"""A float8 stays as it is: rounding to it is what the module is for, and no error."""
+_WIDENING = dict.fromkeys(("float16", "bfloat16", "float32"), WIDE)
 _NUDGES = {"float16": 2.0**-12, "bfloat16": 2.0**-9, "float32": 2.0**-20, "float64": 2.0**-46}
 """Relative. Neighbours in 16 bits keep their order; wider types have their sums' errors too."""
 _SALTS = (0x9E3779B97F4A7C15, 0xD1B54A32D192ED03, 0xA24BAED4963EE407)
@@ -21,17 +20,25 @@ _SALTS = (0x9E3779B97F4A7C15, 0xD1B54A32D192ED03, 0xA24BAED4963EE407)
 
 
 def widened_module(mod: tvm.IRModule) -> tvm.IRModule:
-    # The stored form is the one place where every dtype can be reached, those of constants too.
-    graph = json.loads(tvm.ir.save_json(mod))
-    graph["nodes"] = [_widened_node(node) for node in graph["nodes"]]
-    return tvm.ir.load_json(json.dumps(graph))
+    return retyped_module(mod, _WIDENING)
 
 
 def widened_value(value: Any) -> Any:
+    return retyped_value(value, _WIDENING)
+
+
+def retyped_module(mod: tvm.IRModule, dtypes: Mapping[str, str]) -> tvm.IRModule:
+    # The stored form is the one place where every dtype can be reached, those of constants too.
+    graph = json.loads(tvm.ir.save_json(mod))
+    graph["nodes"] = [_retyped_node(node, dtypes) for node in graph["nodes"]]
+    return tvm.ir.load_json(json.dumps(graph))
+
+
+def retyped_value(value: Any, dtypes: Mapping[str, str]) -> Any:
     if type(value) is tuple or type(value) is list:
-        return tuple(map(widened_value, value))
-    is_narrow = isinstance(value, np.ndarray) and str(value.dtype) in _NARROW
-    return value.astype(WIDE) if is_narrow else value
+        return tuple(retyped_value(item, dtypes) for item in value)
+    changes = isinstance(value, np.ndarray) and str(value.dtype) in dtypes
+    return value.astype(dtypes[str(value.dtype)]) if changes else value
 
 
 def nudged_inputs(inputs: Sequence[Any]) -> Iterator[list[Any]]:
@@ -55,11 +62,14 @@ def _nudged(array: Array, salt: int, sign: int) -> Array:
     return (wide * (1 + sign * _NUDGES[str(array.dtype)] * noise)).reshape(array.shape)
 
 
-def _widened_node(node: dict[str, Any]) -> dict[str, Any]:
+def _retyped_node(node: dict[str, Any], dtypes: Mapping[str, str]) -> dict[str, Any]:
+    def retyped(field: Any) -> Any:
+        return dtypes.get(field, field) if isinstance(field, str) else field
+
     if node["type"] == "ffi.Tensor":
         tensor = tvm.ir.load_json(json.dumps({"root_index": 0, "nodes": [node]}))
-        wide = tvm.runtime.tensor(widened_value(tensor.numpy()))
-        return json.loads(tvm.ir.save_json(wide))["nodes"][0]
+        changed = tvm.runtime.tensor(retyped_value(tensor.numpy(), dtypes))
+        return json.loads(tvm.ir.save_json(changed))["nodes"][0]
     if isinstance(data := node.get("data"), dict):
-        return node | {"data": {key: WIDE if it in _NARROW else it for key, it in data.items()}}
-    return node | {"data": WIDE} if node["type"] == "DataType" and data in _NARROW else node
+        return node | {"data": {key: retyped(field) for key, field in data.items()}}
+    return node | {"data": retyped(data)} if node["type"] == "DataType" else node

@@ -153,6 +153,9 @@ def _uses_as_words(body: Any) -> Iterator[tuple[Any, Role]]:
     for widening in find(body, tirx.Cast):
         if dtype_of(widening.value) in _BYTES and bytes_of(dtype_of(widening)) > 1:
             yield widening.value, Role(code_bits=8)
+    for call in find(body, ir.Call):
+        if getattr(call.op, "name", "") == "tirx.reinterpret" and dtype_of(call.args[0]) in _BYTES:
+            yield call.args[0], Role(code_bits=8)
     for masking in find(body, (tirx.BitwiseAnd, tirx.FloorMod, tirx.Mod)):
         if isinstance(masking.b, tirx.IntImm):
             count = masking.b.value + isinstance(masking, tirx.BitwiseAnd)

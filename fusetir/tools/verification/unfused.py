@@ -17,6 +17,7 @@ from fusetir.runners.isolation import Crash
 from fusetir.runners.vm import Array
 from fusetir.tools.verification.budget import Budget
 from fusetir.tools.verification.errors import CannotRun, InvalidIndex, first_line
+from fusetir.tools.verification.float8 import Call, built_with_exact_float8
 from fusetir.tools.verification.guards import with_checked_indices, with_checked_operations
 from fusetir.tools.verification.precision import widened_module, widened_value
 from fusetir.tools.verification.products import with_fast_products
@@ -51,7 +52,7 @@ class Unfused:
         self.lowered = run_phases(mod, cpu, last=Phase.LOWERING, schedules=False)
         self.entry, self.function = entry, self.lowered[entry]
         self._conditions = conditions
-        self._builds: dict[tuple[Form, bool], Callable[[Sequence[Any]], list[Array]]] = {}
+        self._builds: dict[tuple[Form, bool], Call] = {}
 
     @cached_property
     def roles(self) -> Roles:
@@ -67,8 +68,7 @@ class Unfused:
                 budget.left()
                 self._builds[form, is_large] = self._build(form, is_large)
             call = self._builds[form, is_large]
-            widen = widened_value if form == "float64" else tuple
-            return budget.run(lambda: select(call(widen(tuple(inputs)))))
+            return budget.run(lambda: select(call(tuple(inputs))))
         except InvalidIndex:
             raise
         except Crash as crash:
@@ -77,14 +77,18 @@ class Unfused:
             _log.debug("The unfused module failed", exc_info=True)
             raise CannotRun(f"the unfused module fails on the CPU: {first_line(error)}") from error
 
-    def _build(self, form: Form, is_large: bool) -> Callable[[Sequence[Any]], list[Array]]:
-        mod = widened_module(self.lowered) if form == "float64" else self.lowered
-        if is_large:
-            mod = with_fast_products(mod, widens_sums=self._conditions.widens_sums)
-        if form == "strict":
-            mod = with_checked_operations(mod)
-        # In a dataflow block TVM looks for reshapes, and fails on a callee that has no blocks.
-        mod = relax.transform.ToNonDataflow()(with_checked_indices(mod))
-        # A reference needs no plan of its memory, and so cannot have that plan's faults.
-        with tvm.transform.PassContext(disabled_pass=["StaticPlanBlockMemory"]):
-            return build_for_cpu(mod, entry=self.entry)
+    def _build(self, form: Form, is_large: bool) -> Call:
+        def build(lowered: tvm.IRModule) -> Call:
+            mod = widened_module(lowered) if form == "float64" else lowered
+            if is_large:
+                mod = with_fast_products(mod, widens_sums=self._conditions.widens_sums)
+            if form == "strict":
+                mod = with_checked_operations(mod)
+            # In a dataflow block TVM looks for reshapes, and fails on a callee that has no blocks.
+            mod = relax.transform.ToNonDataflow()(with_checked_indices(mod))
+            # A reference needs no plan of its memory, and so cannot have that plan's faults.
+            with tvm.transform.PassContext(disabled_pass=["StaticPlanBlockMemory"]):
+                call = build_for_cpu(mod, entry=self.entry)
+            return (lambda inputs: call(widened_value(inputs))) if form == "float64" else call
+
+        return built_with_exact_float8(self.lowered, self.entry, build)
