@@ -86,6 +86,9 @@ class TemplateBackend(Generic[AnyDevice]):
         """A function's body, given all that it does."""
         return statement
 
+    def check_foreign(self, name: str, function: Any) -> None:
+        """Raise `FusionError` if the device cannot run the kernels that others have put in it."""
+
     def packing(self, kernel: Kernel, constants: Collection[Tensor]) -> Packing | None:
         """Another layout for one of `constants`, if the kernel would be faster for it."""
         return None

@@ -13,7 +13,7 @@ from fusetir.backends.backend import SplitChoices, TemplateBackend
 from fusetir.backends.functions import Body
 from fusetir.backends.gpu.device import Device
 from fusetir.backends.gpu.launches import with_wide_scalars, write_launch
-from fusetir.backends.gpu.limits import can_launch, launchable
+from fusetir.backends.gpu.limits import can_launch, check_foreign, launchable
 from fusetir.backends.gpu.machine import CALL_SECONDS
 from fusetir.backends.gpu.scan_splits import ScanSplits
 from fusetir.backends.gpu.serial import SerialLaunch
@@ -55,6 +55,9 @@ class GpuBackend(TemplateBackend[Device]):
 
     def launchable(self, step: Step) -> Sequence[Step]:
         return launchable(step, self.device)
+
+    def check_foreign(self, name: str, function: Any) -> None:
+        check_foreign(name, function, self.device)
 
     def as_written(self, step: Opaque) -> SerialLaunch:
         return SerialLaunch(step, self.device)

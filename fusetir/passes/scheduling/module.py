@@ -68,6 +68,8 @@ def schedule_module(mod: Any, backend: TemplateBackend[Any]) -> Any:
                     if bool(types) == takes_scratch
                 }
             functions[callee] = function
+    for var, function in functions.items():
+        backend.check_foreign(var.name_hint, function)
     result = tvm.IRModule(functions, attrs=mod.attrs, global_infos=mod.global_infos)
     for var, function in redirected(result, redirections).items() if redirections else ():
         result[var] = function
