@@ -1,6 +1,7 @@
 // As much of CUDA as TVM's generator uses, for g++.
 #pragma once
 #include "arrays.h"
+#include "float8.h"
 #include "functions.h"
 #include "matrix.h"
 
