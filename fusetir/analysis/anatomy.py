@@ -144,11 +144,9 @@ class Anatomy:
 
     @derived
     def attention(self) -> Attention | None:
-        stores = self.kernel.stores
         if len(self.kernel.reductions) < 4 or self.has_conditions or self._reduces_lazily:
             return None
-        same_axes = all(set(store.axes) == set(self.kernel.axes) for store in stores)
-        return find_attention(self.kernel) if same_axes else None
+        return find_attention(self.kernel)
 
     @property
     def is_tiled(self) -> bool:

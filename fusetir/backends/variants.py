@@ -20,6 +20,8 @@ from fusetir.partition.backend import Offer
 
 LEAST_GAIN = 1.1
 """By which a variant must beat the next larger one, for the time that it takes to compile."""
+MOST_DECODED = 8
+"""Positions up to which attention gets a variant, which shares out the keys."""
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,10 @@ def variants_of(
     step: Step, row_counts: Sequence[int], offer: Callable[[Kernel], Offer]
 ) -> list[Variant]:
     """For the fewest rows first. The last is `step` itself, and takes any number of them."""
-    if not isinstance(step, Kernel) or not (axes := _open_rows(step)):
+    if not isinstance(step, Kernel) or not (axes := _open_rows(step) or _open_queries(step)):
         return [Variant(step)]
+    if Anatomy(step).attention:
+        row_counts = [count for count in row_counts if count <= MOST_DECODED]
     rows = volume(axes)
     kernels: dict[int | None, Kernel] = {None: step}
     larger = offer(step).best
@@ -72,6 +76,13 @@ def _open_rows(kernel: Kernel) -> tuple[Axis, ...]:
     sides = (products[0].rows, products[0].columns) if products else ()
     open_sides = [side for side in sides if volume(side).constant is None]
     return open_sides[0] if len(open_sides) == 1 else ()
+
+
+def _open_queries(kernel: Kernel) -> tuple[Axis, ...]:
+    """The symbolic axes of an attention's queries, if the keys may be many more."""
+    found = Anatomy(kernel).attention
+    axes = tuple(axis for axis in found.queries if axis.extent.constant is None) if found else ()
+    return axes if found and volume(axes) is not found.output.length else ()
 
 
 def _with_rows_cut_off(kernel: Kernel, axes: tuple[Axis, ...], count: int) -> Kernel:

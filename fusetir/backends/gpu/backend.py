@@ -41,7 +41,8 @@ class GpuBackend(TemplateBackend[Device]):
         if has_running_totals(kernel) and find_scan(kernel) is None:
             return NOT_A_SCAN
         anatomy = Anatomy(kernel)
-        if anatomy.disorder and not (self.runs_attention and anatomy.attention):
+        kinds = (kind for kind in TEMPLATES if kind.family == "attention")
+        if anatomy.disorder and all(kind(anatomy, self.device).why_not() for kind in kinds):
             return anatomy.disorder
         return None
 
