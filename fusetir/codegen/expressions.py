@@ -88,8 +88,9 @@ class Expressions:
         dividend, divisor = (cast(self.evaluate(part), dtype) for part in quotient.children)
         if quotient.divisor.bounds[0] < 1:
             # It is 0 only where the result is not used, but the division may be moved out of there.
-            divisor = tirx.Max(divisor, tirx.IntImm(dtype, 1))
-        divide = tirx.Div if quotient.dividend.is_nonnegative else tirx.FloorDiv
+            divisor = tirx.max(divisor, tirx.IntImm(dtype, 1))
+        # These fold constants, without which TVM cannot compute the shape of scratch memory.
+        divide = tirx.truncdiv if quotient.dividend.is_nonnegative else tirx.floordiv
         return divide(dividend, broadcast(divisor, lanes_of(dividend)))
 
 

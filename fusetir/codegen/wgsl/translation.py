@@ -88,6 +88,8 @@ class _Translation:
             case tirx.AttrStmt():
                 body = self._block(node.body)
                 self.out.emit(tirx.AttrStmt(node.node, node.attr_key, node.value, body))
+            case tirx.Evaluate() if isinstance(node.value.ty, ir.PointerType):
+                pass  # It does nothing, and is no statement in WGSL.
             case _:
                 self.out.emit(self._unchanged(node))
 
