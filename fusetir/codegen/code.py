@@ -18,6 +18,7 @@ from fusetir.codegen.expressions import Expressions
 from fusetir.codegen.extrema import native_extremum
 from fusetir.codegen.halves import join
 from fusetir.codegen.operations import narrow, operate
+from fusetir.codegen.pool import SharedPool
 from fusetir.fusion.outline import sequence_of
 from fusetir.ir.dtypes import is_float
 from fusetir.ir.index import Axis, Index, Quotient, Size
@@ -34,8 +35,15 @@ LONGEST_UNROLLED_REDUCTION = 64
 class Code(Expressions):
     """The body of a kernel, written from top to bottom."""
 
-    def __init__(self, device: Dialect, global_buffer: Callable[[Tensor], Any]) -> None:
+    def __init__(
+        self,
+        device: Dialect,
+        global_buffer: Callable[[Tensor], Any],
+        pool: SharedPool | None = None,
+    ) -> None:
+        """With a `pool`, all arrays that the block shares are parts of that."""
         super().__init__(device)
+        self._pool = pool
         self.has_int64 = device.has_int64
         self._global_buffer = global_buffer
         self._allocated: dict[Tensor, Any] = {}
@@ -44,7 +52,8 @@ class Code(Expressions):
 
     def finish(self) -> Any:
         allocations = map(tirx.AllocBuffer, self._allocated.values())
-        return sequence_of([*allocations, *self._statements])
+        pooled = self._pool.declarations() if self._pool else []
+        return sequence_of([*pooled, *allocations, *self._statements])
 
     def emit(self, statement: Any) -> None:
         self._statements.append(statement)
@@ -55,7 +64,11 @@ class Code(Expressions):
         """Registers, or memory that the block shares."""
         tensor = Tensor(name, (Index.of(length),), dtype, scope, widened)
         held = bfloat16.type_in_memory(tensor.stored_type, self.device)
-        self._allocated[tensor] = tirx.decl_buffer((length,), held, name, scope=scope, layout=None)
+        if self._pool and scope == "shared":
+            self._pool.add(tensor, held)
+        else:
+            buffer = tirx.decl_buffer((length,), held, name, scope=scope, layout=None)
+            self._allocated[tensor] = buffer
         return tensor
 
     def variable(self, axis: Axis, name: str) -> Any:
@@ -254,10 +267,13 @@ class Code(Expressions):
 
     def _buffer(self, access: Load) -> Any:
         tensor = access.tensor.base
+        if self._pool and tensor.scope == "shared":
+            return self._pool.views[tensor]
         return self._global_buffer(tensor) if tensor.scope == "global" else self._allocated[tensor]
 
     def _at(self, access: Load) -> list[Any]:
-        return [self.evaluate(access.offset)]
+        start = self._pool.starts.get(access.tensor.base, 0) if self._pool else 0
+        return [self.evaluate(access.offset + start)]
 
     def _read(self, access: Load) -> Any:
         return tirx.BufferLoad(self._buffer(access), self._at(access))

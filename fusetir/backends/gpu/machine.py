@@ -55,6 +55,7 @@ BLOCKS = 32
 SHARED_BYTES = 228 << 10
 SHARED_BYTES_RESERVED = 1 << 10
 """For each block."""
+HALF_OF_SHARED_BYTES = SHARED_BYTES // 2 - SHARED_BYTES_RESERVED
 
 LINE_BYTES = 128
 """What the load/store unit serves in one cycle."""
