@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from fusetir.analysis.accesses import bytes_touched, points
 from fusetir.analysis.anatomy import Anatomy
+from fusetir.backends.cpu.components.layers import find_layer
 from fusetir.backends.cpu.components.multiplying import FEWEST_ROWS
-from fusetir.backends.cpu.components.sums import find_quantised_sum
 from fusetir.ir.kernel import Kernel
 from fusetir.rewrites.splitting import split, splittable
 
@@ -24,9 +24,13 @@ class Splits:
         self._whole, self.are_needed = anatomy, False
         self.counts: list[int] = []
         load, is_tiled = anatomy.main_load, anatomy.attention or anatomy.product_of(FEWEST_ROWS)
-        if load is None or anatomy.is_chained or is_tiled or not splittable(anatomy):
-            return
-        if any(map(find_quantised_sum, anatomy.kernel.reductions)):
+        if (
+            load is None
+            or anatomy.is_chained
+            or is_tiled
+            or find_layer(anatomy)
+            or not splittable(anatomy)
+        ):
             return
         rows = points(anatomy.rows) // (WIDEST_STRIP if anatomy.keeps_contiguous_axis else 1)
         length = anatomy.kernel.reductions[0].length.typical

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from fusetir.backends.cpu.components.layers import find_layer
 from fusetir.backends.cpu.device import Cpu
 from fusetir.backends.cpu.machine import Work, price, threads_for
 from fusetir.backends.template import BaseTemplate, TileChoices
@@ -11,10 +12,16 @@ from fusetir.codegen.simd.code import SimdCode
 from fusetir.ir.node import derived
 from fusetir.ir.values import Tensor
 from fusetir.partition.backend import Candidate, LaunchConfig
+from fusetir.report import Reason
 from fusetir.rewrites.packing import Packing
 
 
 class Template(BaseTemplate[Cpu]):
+    def why_outclassed(self) -> Reason | None:
+        if find_layer(self.anatomy):
+            return Reason("quantised", "it would load a word again for each weight in it")
+        return None
+
     def write(self, code: SimdCode, tile: TileChoices) -> None:
         """The kernel's body, for one of this template's candidates. It cannot refuse."""
         raise NotImplementedError

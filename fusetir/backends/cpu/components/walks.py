@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from fusetir.backends.cpu.components.layers import QuantisedSum
 from fusetir.backends.cpu.components.multiplying import VECTORS
 from fusetir.backends.cpu.components.operands import largest_divisor
-from fusetir.backends.cpu.components.sums import QuantisedSum
 from fusetir.backends.cpu.device import Cpu
 from fusetir.codegen.simd.lanes import Lane, Placement, lane_stride, placed
 from fusetir.ir.index import Axis, Index, volume

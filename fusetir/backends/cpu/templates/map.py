@@ -36,7 +36,7 @@ class Map(Template):
     def why_outclassed(self) -> Reason | None:
         if self.anatomy.attention or self.anatomy.is_chained:
             return Reason("last-resort", "it shares nothing between the reductions of a row")
-        return None
+        return super().why_outclassed()
 
     def candidates(self) -> Iterator[Candidate]:
         for lanes in self.lanes, 1:

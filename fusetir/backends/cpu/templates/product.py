@@ -76,6 +76,10 @@ class Product(Template):
             return Reason("narrow-sum", "it sums integers of fewer than 32 bits")
         return None
 
+    def why_outclassed(self) -> Reason | None:
+        """Never: with many rows, it unpacks quantised weights least often."""
+        return None
+
     def candidates(self) -> Iterator[Candidate]:
         heights = tile_heights(self.device, volume(self.found.rows).constant)
         heights = sorted(heights, key=lambda rows: self._cycles(rows, DEPTHS[0]))
