@@ -1,17 +1,27 @@
-"""Reads 8-bit floats by way of float16, which a CPU converts from. TVM sees only their bytes."""
+"""8-bit floats, as bytes. TVM's own conversions on a CPU are wrong for zero, subnormals and NaN."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from tvm import tirx
 
 from fusetir.ir.node import Node
-from fusetir.ir.tir import as_wide_as, cast
+from fusetir.ir.tir import as_wide_as, broadcast, cast, lanes_of
 from fusetir.ir.values import Load, Op, Value
 
+
+class Format(NamedTuple):
+    mantissa_bits: int
+    bias: int
+    overflow: int
+    """The code that follows the largest number's: an infinity, or else NaN."""
+
+
 E4M3, E5M2 = READABLE = "float8_e4m3fn", "float8_e5m2"
+FORMATS = {E4M3: Format(3, 7, 0x7F), E5M2: Format(2, 15, 0x7C)}
+_NAN = 0x7F
 
 
 def are_only_read(nodes: Iterable[Node]) -> bool:
@@ -28,26 +38,43 @@ def are_only_read(nodes: Iterable[Node]) -> bool:
 
 
 def from_bits(byte: Any, dtype: str) -> Any:
-    """The float32 that an int8 stands for."""
+    """The float32 that an int8 stands for, by way of float16, which a CPU converts from."""
     bits = cast(byte, "int16")
     if dtype == E5M2:
-        return _as_half(bits << _i16(8))
+        return _from_half(bits << _i16(8))
     # That leaves a copy of the sign in the exponent's top bit, which must be 0, or 1 for NaN.
     # Only NaN has ones in all the bits below, and so carries into it.
     moved = bits << _i16(7)
-    return _as_half(moved ^ ((moved + _i16(0x80)) & _i16(0x4000))) * tirx.const(256, "float32")
+    return _from_half(moved ^ ((moved + _i16(0x80)) & _i16(0x4000))) * tirx.const(256, "float32")
 
 
-def to_bits(value: Any, dtype: str) -> Any:
-    """The inverse, for a float32 that came from `from_bits`."""
-    half = cast(value if dtype == E5M2 else value / tirx.const(256, "float32"), "float16")
-    bits = tirx.reinterpret(as_wide_as(half, "int16"), half)
-    top = bits >> _i16(8)
-    return cast(top if dtype == E5M2 else top & _i16(0x80) | bits >> _i16(7) & _i16(0x7F), "int8")
+def to_bits(value: Any, dtype: str, *, saturates: bool) -> Any:
+    """Of the nearest to a float32, and of two the even one. A cast saturates, as in CUDA."""
+    form, bits = FORMATS[dtype], _reinterpreted(value, "int32")
+    size, dropped = bits & 0x7FFF_FFFF, 23 - form.mantissa_bits
+    rebiased = size - (127 - form.bias << 23)
+    normal = rebiased + ((1 << dropped - 1) - 1) + (size >> dropped & 1) >> dropped
+    # In a sum with this power of two, the last place is that of the smallest subnormal.
+    exponent = dropped + 1 - form.bias
+    anchored = _reinterpreted(size, "float32") + tirx.const(2.0**exponent, "float32")
+    subnormal = _reinterpreted(anchored, "int32") - (127 + exponent << 23)
+
+    def each(number: int) -> Any:
+        return broadcast(tirx.const(number, "int32"), lanes_of(value))
+
+    code = tirx.Select(rebiased < each(1 << 23), subnormal, normal)
+    code = tirx.Select(
+        tirx.isnan(value), each(_NAN), tirx.Min(code, each(form.overflow - saturates))
+    )
+    return cast(code | bits >> 24 & 0x80, "int8")
 
 
-def _as_half(bits: Any) -> Any:
-    return cast(tirx.reinterpret(as_wide_as(bits, "float16"), bits), "float32")
+def _from_half(bits: Any) -> Any:
+    return cast(_reinterpreted(bits, "float16"), "float32")
+
+
+def _reinterpreted(value: Any, dtype: str) -> Any:
+    return tirx.reinterpret(as_wide_as(value, dtype), value)
 
 
 def _i16(value: int) -> Any:

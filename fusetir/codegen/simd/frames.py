@@ -8,7 +8,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from fusetir.codegen.simd.float8 import READABLE
+from fusetir.codegen.simd.float8 import FORMATS
 from fusetir.codegen.simd.lanes import Lane
 from fusetir.ir.dtypes import bytes_of
 from fusetir.ir.index import Index
@@ -35,7 +35,7 @@ def scratch(name: str, dtype: str, length: int) -> Tensor:
 
 def type_in_memory(dtype: str) -> str:
     """TVM's lowering is not sound for vectors of these."""
-    return "int8" if dtype in ("bool", *READABLE) else "uint16" if dtype == "bfloat16" else dtype
+    return "int8" if dtype in ("bool", *FORMATS) else "uint16" if dtype == "bfloat16" else dtype
 
 
 class Frame:
