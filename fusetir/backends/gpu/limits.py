@@ -8,11 +8,11 @@ from tvm import ir, tirx
 
 from fusetir.backends.gpu.device import Device
 from fusetir.codegen.expressions import Expressions
-from fusetir.codegen.wgsl.translation import is_native, refuse
+from fusetir.codegen.wgsl.translation import lacking_types, refuse
 from fusetir.errors import FusionError
 from fusetir.ir.index import Index
 from fusetir.ir.kernel import Kernel, Opaque, Step
-from fusetir.ir.tir import cast, find
+from fusetir.ir.tir import cast
 from fusetir.ir.values import Tensor
 from fusetir.reading.opaque import binds_threads
 from fusetir.rewrites.fission import tensors_of, within
@@ -35,16 +35,11 @@ def launchable(step: Step, device: Device) -> list[Step]:
 
 
 def check_foreign(name: str, function: Any, device: Device) -> None:
-    """TVM would write invalid WGSL for a tensor of a type that WGSL lacks, and say nothing."""
+    """TVM would write invalid WGSL for a type that WGSL lacks, and say nothing."""
     if device.kind != "webgpu" or not isinstance(function, tirx.PrimFunc):
         return
-    for access in find(function.body, (ir.TensorLoad, tirx.BufferStore)):
-        buffer = access.buffer if isinstance(access, tirx.BufferStore) else access.source
-        is_lacking = buffer.scope() == "global" and not is_native(str(buffer.dtype))
-        if is_lacking and binds_threads(function.body):
-            refuse(
-                str(buffer.dtype), f"of '{name}', which is already scheduled, has a tensor of it"
-            )
+    if binds_threads(function.body) and (dtype := next(lacking_types(function.body), None)):
+        refuse(dtype, f"of '{name}', which is already scheduled, uses it")
 
 
 def grid_checks(blocks: Index, most: int, host: Expressions) -> list[Any]:

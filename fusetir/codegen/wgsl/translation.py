@@ -11,6 +11,7 @@ An int64 that is made only of sizes and loop positions stays, for TVM to narrow.
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 from tvm import ir, tirx
@@ -33,8 +34,15 @@ _BINARY_NAMES = {node: name for name, node in BINARY.items()}
 _BIT_COUNTS = {"tirx.popcount": "countOneBits", "prim.clz": "countLeadingZeros"}
 
 
-def is_native(dtype: str) -> bool:
-    return dtype.partition("x")[0] in _NATIVE_ELEMENTS
+def lacking_types(body: Any) -> Iterator[str]:
+    """Those for which TVM's generator would write invalid WGSL, given `body` as it is."""
+    for node in find(body, (ir.TensorLoad, tirx.BufferStore, tirx.Cast)):
+        if isinstance(node, tirx.Cast):
+            yield from _NARROW_INTEGERS.intersection([dtype_of(node)])
+            continue
+        buffer = node.buffer if isinstance(node, tirx.BufferStore) else node.source
+        if buffer.scope() == "global" and not _is_native(str(buffer.dtype)):
+            yield str(buffer.dtype)
 
 
 def refuse(dtype: str, use: str) -> NoReturn:
@@ -154,7 +162,7 @@ class _Translation:
 
     def _words_for(self, buffer: Any) -> Words | None:
         dtype = str(buffer.dtype)
-        if is_native(dtype):
+        if _is_native(dtype):
             return None
         if buffer not in self._words:
             if dtype not in _EMULATED or buffer.scope() != "global":
@@ -175,7 +183,7 @@ class _Translation:
         kind, dtype = type(expr), dtype_of(expr)
         if kind is ir.TensorLoad:
             return self._load(expr.source, expr.indices[:])
-        if dtype != "handle" and dtype not in _EMULATED and not is_native(dtype):
+        if dtype != "handle" and dtype not in _EMULATED and not _is_native(dtype):
             refuse(dtype, "computes with it")
         if kind in _BINARY_NAMES:
             operands = self._value(expr.a), self._value(expr.b)
@@ -281,7 +289,7 @@ class _Translation:
         if name == "tirx.reinterpret":
             return self._reinterpret(args[0], types[0], dtype)
         for each in {dtype, *types} - {"bool", "handle"}:
-            if not is_native(each):
+            if not _is_native(each):
                 refuse(each, f"calls {name} on it")
         if name in _BIT_COUNTS:
             return cast(builtin(_BIT_COUNTS[name], types[0], *args), dtype)
@@ -302,7 +310,7 @@ class _Translation:
     def _emulated_in(self, node: Any) -> list[Any]:
         variables = find(node, ir.Var)
         buffers = (var for var in variables if tirx.is_buffer_var(var))
-        lacking = [buffer for buffer in buffers if not is_native(str(buffer.dtype))]
+        lacking = [buffer for buffer in buffers if not _is_native(str(buffer.dtype))]
         return lacking + [var for var in variables if var in self._bound]
 
     def _unchanged(self, node: Any) -> Any:
@@ -310,6 +318,10 @@ class _Translation:
             dtype = str(var.dtype) if tirx.is_buffer_var(var) else dtype_of(var)
             refuse(dtype, f"uses '{var.name}' in a {type(node).__name__}")
         return node
+
+
+def _is_native(dtype: str) -> bool:
+    return dtype.partition("x")[0] in _NATIVE_ELEMENTS
 
 
 def _as_word(value: Any) -> Any:
