@@ -17,6 +17,11 @@ def element_of(name: str, axes: Sequence[Axis], dtype: str, *, widened: bool = F
     return Load(tensor, tuple(axis.index for axis in axes))
 
 
+def at(element: Load, position: Index) -> Load:
+    """Another element of the same row."""
+    return Load(element.tensor, (*element.indices[:-1], position))
+
+
 def position_of(index: Index | int) -> Value:
     return FromIndex(Index.of(index), POSITION)
 

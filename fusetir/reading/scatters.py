@@ -34,8 +34,8 @@ from fusetir.ir.values import (
 from fusetir.reading.distinctness import determined_by, is_one_to_one
 from fusetir.reading.folds import as_operator
 from fusetir.reading.loops import Nest
-from fusetir.reading.positions import POSITION, clamped, element_of, position_of
-from fusetir.reading.sorting import Sorted, at, count_leading, sort
+from fusetir.reading.positions import POSITION, at, clamped, element_of, position_of
+from fusetir.reading.sorting import Sorted, count_leading, sort
 
 MOST_UNSORTED = 16
 """Updates that each thread can look through in less time than a launch takes."""

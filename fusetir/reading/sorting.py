@@ -14,7 +14,7 @@ from fusetir.ir.index import Axis, Index, volume
 from fusetir.ir.kernel import Kernel, Store
 from fusetir.ir.reductions import Operator, Recurrence, Reduction, State
 from fusetir.ir.values import Const, Load, Value, all_of, apply, below
-from fusetir.reading.positions import POSITION, clamped, element_of, position_of
+from fusetir.reading.positions import POSITION, at, clamped, element_of, position_of
 
 MOST_COMPARISONS = 2**24
 """For one pass that compares all pairs. They take about as long as another launch would."""
@@ -49,11 +49,6 @@ def sort(key: Load, rows: Sequence[Axis], position: Axis) -> Sorted:
         stages.append(Kernel(tuple(Store(axes, at(to, place), value) for to, value in pairs)))
         key, origin = merged
     return Sorted(*merged, tuple(stages))
-
-
-def at(element: Load, position: Index) -> Load:
-    """Another element of the same row."""
-    return Load(element.tensor, (*element.indices[:-1], position))
 
 
 def count_leading(
