@@ -2,6 +2,7 @@
 
 import re
 
+import ml_dtypes
 import numpy as np
 import pytest
 import tvm
@@ -106,3 +107,22 @@ def test_a_field_needs_no_shift_and_no_conversion_of_its_own():
     text = assembly(module(packing.linear, ((1, 256), "float16"), *packing.specs(64, 256)), AVX512)
     fields, shifts = (len(re.findall(name, text)) for name in ("vpternlog", "vpsrl"))
     assert fields == 8 * shifts > 0 and "dq2ps" not in text
+
+
+@pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
+def test_8_bit_floats_are_widened_moved_and_rounded_exactly(dtype):
+    every = np.resize(np.arange(256, dtype="uint8"), (131, 270)).view(getattr(ml_dtypes, dtype))
+    wide = every.astype("float32")
+    steps = np.unique(wide[np.isfinite(wide)])
+    ties = (steps[1:] + steps[:-1]) / 2
+    near = [ties, np.nextafter(ties, -np.inf), np.nextafter(ties, np.inf)]
+    x = np.concatenate([steps, *near, [1e-30, 1e9, -np.inf, np.nan]], dtype="float32")
+
+    def function(one, other, x):
+        return one.astype("float32"), op.permute_dims(other), x.astype(dtype)
+
+    mod = scheduled(module(function, *specs_of([every, every, x])))
+    assert sorted(templates(mod)) == ["map", "map", "transpose"]
+    expected = wide, wide.T, x.clip(steps[0], steps[-1]).astype(every.dtype)
+    for actual, wanted in zip(run_on_cpu(mod, [every, every, x]), expected, strict=True):
+        np.testing.assert_array_equal(actual.astype("float32"), wanted.astype("float32"))

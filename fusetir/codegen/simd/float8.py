@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from tvm import tirx
 
-from fusetir.ir.node import Node
 from fusetir.ir.tir import as_wide_as, broadcast, cast, lanes_of
-from fusetir.ir.values import Load, Op, Value
 
 
 class Format(NamedTuple):
@@ -19,22 +16,9 @@ class Format(NamedTuple):
     """The code that follows the largest number's: an infinity, or else NaN."""
 
 
-E4M3, E5M2 = READABLE = "float8_e4m3fn", "float8_e5m2"
+E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
 FORMATS = {E4M3: Format(3, 7, 0x7F), E5M2: Format(2, 15, 0x7C)}
 _NAN = 0x7F
-
-
-def are_only_read(nodes: Iterable[Node]) -> bool:
-    """Whether such floats are only copied and widened, so that nothing is rounded to one."""
-
-    def is_supported(node: Node) -> bool:
-        if isinstance(node, Value) and node.dtype in READABLE:
-            return isinstance(node, Load)
-        operands = (each for each in node.children if isinstance(each, Value))
-        is_cast = isinstance(node, Op) and node.name == "cast"
-        return is_cast or all(each.dtype not in READABLE for each in operands)
-
-    return all(map(is_supported, nodes))
 
 
 def from_bits(byte: Any, dtype: str) -> Any:

@@ -13,10 +13,19 @@ def legalize() -> Any:
     """TVM's LegalizeOps, with its wrong values mended from TVM 0.27 on."""
     if not SUPPORTS_KERNELS:
         return relax.transform.LegalizeOps()
-    from fusetir.passes.legalization import identities, norms, precision, scatters, unbinding, zeros
+    from fusetir.passes.legalization import (
+        fills,
+        identities,
+        norms,
+        precision,
+        scatters,
+        unbinding,
+        zeros,
+    )
 
+    mended = fills, norms, precision, scatters, zeros
     operators = relax.transform.LegalizeOps(
-        precision.LEGALIZERS | norms.LEGALIZERS | zeros.LEGALIZERS | scatters.LEGALIZERS
+        {name: legalizer for each in mended for name, legalizer in each.LEGALIZERS.items()}
     )
     repairs = [unbinding.UnbindOuterLoops(), identities.StartFromIdentities()]
     return Sequential([operators, *repairs], name="Legalize")
@@ -43,12 +52,13 @@ class LegalizeForGPU(Pass):
 
 
 class WriteOutChoices(Pass):
-    """Makes the constants of each `where` known to its kernel."""
+    """Makes the constants of each `where`, and constant masks, known to their kernels."""
 
     def __init__(self) -> None:
         from fusetir.passes.legalization.choices import with_choices_written_out
+        from fusetir.passes.legalization.masks import with_masks_written_out
 
-        super().__init__(with_choices_written_out)
+        super().__init__(lambda mod: with_choices_written_out(with_masks_written_out(mod)))
 
 
 class StoreChannelsLast(Pass):

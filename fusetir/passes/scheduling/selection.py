@@ -58,8 +58,7 @@ def read_for_cpu(function: Any, calls: Sequence[KernelCall]) -> Program | str:
     nodes = [node for step in program.steps if isinstance(step, Kernel) for node in step.nodes]
     dtypes = {node.dtype for node in nodes if isinstance(node, Value)}
     dtypes.update(tensor.dtype for tensor in program.buffers)
-    dtypes.difference_update(float8.READABLE if float8.are_only_read(nodes) else ())
-    odd = sorted(dtype for dtype in dtypes - {"str"} if not is_plain(dtype))
+    odd = sorted(dtype for dtype in dtypes - {"str", *float8.FORMATS} if not is_plain(dtype))
     return f"computes with {odd[0]}, which has no vectors" if odd else program
 
 
