@@ -48,7 +48,6 @@ _log = logging.getLogger(__name__)
 
 MOST_WORK_OF_A_SMALL_MODULE = 2**27
 """The CPU runner takes about ten seconds over this much."""
-_SCANS = ("relax.cumsum", "relax.cumprod")
 
 
 @dataclass(frozen=True)
@@ -207,10 +206,6 @@ class _Checker:
         _log.info("Running the whole optimized module")
         with self._noting_obstacles("the whole module"):
             mod = self._runnable(self._tested.optimized, self._target)
-            source = needed_by(self._stages.source, self._entry)
-            if is_emulated(self._target) and (scans := _scans_in(source)):
-                self._ledger.not_executed(_scan_excuse(scans))
-                mod = self._tested.like(self._grouped)
             self._compare(self._pair(None, reference.unfused, mod), reference, may_sample=False)
 
     def _check_kernels_of_the_runtime(self) -> None:
@@ -325,16 +320,3 @@ def _sizes_that_show(pair: Pair, seed: int) -> dict[str, int] | None:
 def _dispatched_for_the_cpu(mod: tvm.IRModule) -> tvm.IRModule:
     with tvm.target.Target("llvm"):
         return relax.backend.DispatchSortScan()(relax.backend.DispatchSampling()(mod))
-
-
-def _scans_in(mod: tvm.IRModule) -> list[str]:
-    functions = functions_by_name(mod, relax.Function).values()
-    used = {e.name for f in functions for e in subexpressions(f) if isinstance(e, ir.Op)}
-    return [name.removeprefix("relax.") for name in _SCANS if name in used]
-
-
-def _scan_excuse(scans: Sequence[str]) -> str:
-    return (
-        f"{' and '.join(scans)}: TVM's own kernel counts on the lanes of a warp running in "
-        "lockstep, which they do only on a GPU. A plain loop took its place."
-    )

@@ -25,7 +25,7 @@ def culprit_in(fault: str) -> str:
 class Tested:
     def __init__(self, stages: Stages, optimized: tvm.IRModule) -> None:
         self.optimized, self._target = optimized, stages.target
-        # For a GPU, sorts and scans are lowered to finished kernels of TVM's.
+        # For a GPU, sorts are lowered to finished kernels of TVM's.
         lowered = functions_by_name(stages.lowered, tirx.PrimFunc)
         self.from_tvm = {name for name, f in lowered.items() if is_scheduled(f.body)}
         functions = functions_by_name(optimized, tirx.PrimFunc)
