@@ -1,6 +1,7 @@
 """Makes a `Target` of what a user gives, with this machine filling in what is left out."""
 
 import json
+import re
 import warnings
 from collections.abc import Mapping
 from typing import Any
@@ -20,6 +21,8 @@ _PROCESSORS_KEY = "processors-"
 _HOW_TO_NAME_A_GPU = (
     """pass a tag such as "nvidia/nvidia-h100", or {"kind": "cuda", "arch": "sm_90"}"""
 )
+
+STATIC_SHARED_BYTES = 48 << 10
 
 
 def resolve_target(target: Any, *, may_guess: bool = False) -> Target:
@@ -49,6 +52,19 @@ def resolve_target(target: Any, *, may_guess: bool = False) -> Target:
 def this_cpu() -> Target:
     cpu = tvm.target.codegen.llvm_get_system_cpu()
     return Target({"kind": "llvm", "mcpu": cpu, "num-cores": tvm.runtime.num_threads()})
+
+
+def dynamic_shared_bytes_of(target: tvm.target.Target) -> int:
+    """The most that a CUDA block may ask for. Tags and GPUs state only what can be static."""
+    if target.kind.name != "cuda":
+        return 0
+    stated = int(target.attrs.get("max_shared_memory_per_block", STATIC_SHARED_BYTES))
+    architecture = re.match(r"sm_(\d+)", str(target.attrs.get("arch", "")))
+    major = int(architecture[1]) // 10 if architecture else 0
+    if stated != STATIC_SHARED_BYTES or major < 8:
+        return stated
+    # An A100 has 163 KiB, but its code also runs on the rest of its family.
+    return (227 if major in (9, 10) else 99) << 10
 
 
 def processors_of(target: Target) -> int | None:

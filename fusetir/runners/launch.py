@@ -7,6 +7,7 @@ import tvm
 
 from fusetir.runners.errors import KernelFault
 from fusetir.runners.vm import Array
+from fusetir.targets import dynamic_shared_bytes_of
 
 # CUDA's limits that a Target does not record. They have been the same since sm_30.
 MAX_GRID = (2**31 - 1, 65535, 65535)
@@ -53,11 +54,12 @@ def max_shared_bytes(target: tvm.target.Target) -> int:
 def check_limits(launch: Launch, target: tvm.target.Target) -> None:
     """Raise KernelFault if the device would refuse the launch."""
     shared_bytes = launch.static_shared_bytes + launch.dynamic_shared_bytes
+    most_shared_bytes = max(max_shared_bytes(target), dynamic_shared_bytes_of(target))
     demands = [
         *zip((f"blocks along {axis}" for axis in "xyz"), launch.grid, MAX_GRID, strict=True),
         ("threads in a block", math.prod(launch.block), max_threads(target)),
         *zip((f"threads along {axis}" for axis in "xyz"), launch.block, MAX_BLOCK, strict=True),
-        ("bytes of shared memory", shared_bytes, max_shared_bytes(target)),
+        ("bytes of shared memory", shared_bytes, most_shared_bytes),
         ("bytes of static shared memory", launch.static_shared_bytes, MAX_STATIC_SHARED_BYTES),
     ]
     for what, amount, limit in demands:

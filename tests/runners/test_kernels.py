@@ -159,7 +159,7 @@ def test_a_prim_funcs_own_scratch_is_poisoned():
     [
         ({"grid_y": 65535}, {"grid_y": 65536}, "65536 blocks along y"),
         ({"threads": 1024}, {"threads": 1025}, "1025 threads in a block"),
-        ({"floats": 12288}, {"floats": 12289}, "49156 bytes of shared memory"),
+        ({"floats": 12288}, {"floats": 12289}, "49156 bytes of static shared memory"),
     ],
 )
 def test_launch_limits(allowed, refused, message):

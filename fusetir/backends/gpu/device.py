@@ -13,7 +13,7 @@ from fusetir.errors import FusionError
 from fusetir.ir.dtypes import bytes_of
 from fusetir.queries import is_gpu
 from fusetir.rewrites.words import WORD_BYTES
-from fusetir.targets import processors_of
+from fusetir.targets import dynamic_shared_bytes_of, processors_of
 
 # Only a Target read from a GPU says how many multiprocessors it has. These are the counts of each
 # architecture's largest common part (V100, T4, A100, A40, RTX 4090, H100, B200, RTX 5090).
@@ -44,6 +44,8 @@ class Device:
     processors: int
     capability: int = 0
     """Of a CUDA target: 90 for both sm_90 and sm_90a."""
+    dynamic_shared_bytes: int = 0
+    """What a block may have instead of `shared_bytes`, if it asks for that at its launch."""
 
     @staticmethod
     def of(target: tvm.target.Target | None) -> Device:
@@ -74,11 +76,16 @@ class Device:
             arguments=arguments,
             processors=processors_of(target) or _PROCESSORS.get(capability, _OTHER_PROCESSORS),
             capability=capability,
+            dynamic_shared_bytes=dynamic_shared_bytes_of(target),
         )
 
     @property
     def name(self) -> str:
         return f"{self.kind}-{self.capability}-{self.processors}"
+
+    @property
+    def most_shared_bytes(self) -> int:
+        return max(self.shared_bytes, self.dynamic_shared_bytes)
 
     @property
     def shuffle_width(self) -> int:

@@ -17,6 +17,7 @@ from fusetir.backends.gpu.template import Grid, Template
 from fusetir.backends.template import KernelLaunch, TemplateLaunch
 from fusetir.codegen.bfloat16 import type_in_memory
 from fusetir.codegen.code import Code
+from fusetir.codegen.pool import SharedPool
 from fusetir.codegen.wgsl.translation import in_wgsl
 from fusetir.ir.dtypes import bytes_of, is_float
 from fusetir.ir.index import Axis
@@ -72,7 +73,8 @@ def _unless_surplus(body: Any, block: Any, blocks: Any) -> Any:
 
 def _kernel(launch: KernelLaunch, body: Body, device: Device) -> Any:
     views = FlatViews(body, lambda dtype: type_in_memory(dtype, device))
-    code, host = Code(device, views), body.host
+    pool = SharedPool() if launch.config.shared_bytes > device.shared_bytes else None
+    code, host = Code(device, views, pool), body.host
     grid, tags = Grid(Axis.fresh(launch.blocks), *map(Axis.fresh, launch.config.threads)), {}
     for axis, tag in (grid.x, "threadIdx.x"), (grid.y, "threadIdx.y"), (grid.block, "blockIdx.x"):
         if axis.extent.constant != 1 or axis is not grid.y:
