@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,7 @@ class DLPackCaller(Caller):
     """Any library with DLPack, such as CuPy, JAX or TVM itself."""
 
     def __init__(self, example: Any) -> None:
-        self._example, self._device = example, tvm.device(*map(int, example.__dlpack_device__()))
+        self._example = example
 
     def take(self, value: Any) -> Any:
         return value if isinstance(value, tvm_ffi.Tensor) else tvm_ffi.from_dlpack(value)
@@ -51,6 +52,11 @@ class DLPackCaller(Caller):
     @property
     def gpu(self) -> int | None:
         return self._device.index if self._device.type == "cuda" else None
+
+    @cached_property
+    def _device(self) -> Any:
+        """Asking takes microseconds, which add up over the inputs of a call."""
+        return tvm.device(*map(int, self._example.__dlpack_device__()))
 
     def _adopt(self, result: Any) -> Any:
         if isinstance(self._example, tvm_ffi.Tensor):
@@ -66,6 +72,10 @@ class TorchCaller(DLPackCaller):
         # PyTorch makes a better copy than we can, without leaving the device.
         tensor = value.detach().resolve_neg().contiguous()
         return tvm_ffi.from_dlpack(tensor.clone() if tensor.data_ptr() % ALIGNMENT else tensor)
+
+    @property
+    def gpu(self) -> int | None:
+        return None if self._example.is_cpu else super().gpu
 
     @contextmanager
     def stream(self, device: Any) -> Iterator[None]:
