@@ -10,6 +10,7 @@ Only the last one rounds, as the graph's own multiplication does.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -22,7 +23,7 @@ from fusetir.codegen import ptx
 from fusetir.codegen.halves import joined
 from fusetir.ir.dtypes import is_float
 from fusetir.ir.index import Index
-from fusetir.ir.values import Const, FromIndex, Value, apply
+from fusetir.ir.values import Const, FromIndex, Load, Value, apply
 
 Placement = Callable[[Any], Any]
 """Turns a weight, or a part of one, into its value at one element."""
@@ -78,8 +79,9 @@ class PairedCodes:
         """Flipping a signed code's top bit adds a constant to it, and makes it unsigned."""
         sources, selector = [], Index.of(0x5410)
         for side, digits in zip(sides, (0x11, 0x1100), strict=True):
-            word, position = side(self.field.word), side(self.field.position)
-            shifted = _unsigned(word), _unsigned(FromIndex(position % 8, "int32"))
+            word, start = _with_its_neighbours(side(self.field.word))
+            position = side(self.field.position) + start
+            shifted = word, _unsigned(FromIndex(position % 8, "int32"))
             sources.append(apply("shift_right", *shifted))
             selector += position // 8 * digits
         # After a word's last byte there is none to pick, and the mask drops whichever is.
@@ -134,6 +136,29 @@ def pair_of(weight: Value, sides: Sequence[Placement]) -> Value:
     """The weight at two elements."""
     codes = PairedCodes.of(weight)
     return codes.value(sides) if codes else joined(*(side(weight) for side in sides))
+
+
+def _with_its_neighbours(element: Load) -> tuple[Value, Index]:
+    """The register that holds a fetched element, and at which bit that starts.
+
+    The device's compiler sees that the parts came in one register, and so never takes them apart.
+    """
+    tensor, bits = element.tensor, 8 * element.tensor.itemsize
+    count = 32 // bits
+    if tensor.scope != "local" or count == 1 or tensor.size.exact_div(count) is None:
+        return _unsigned(element), Index.of(0)
+    parts = (
+        apply(
+            "bit_and",
+            _unsigned(tensor[element.offset // count * count + n]),
+            Const((1 << bits) - 1, "uint32"),
+        )
+        for n in range(count)
+    )
+    shifted = (apply("shift_left", part, Const(n * bits, "uint32")) for n, part in enumerate(parts))
+    return functools.reduce(
+        lambda a, b: apply("bit_or", a, b), shifted
+    ), element.offset % count * bits
 
 
 def _unsigned(value: Value) -> Value:

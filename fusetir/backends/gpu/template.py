@@ -53,7 +53,7 @@ class Template(BaseTemplate[Device]):
         for needed, limit, what in (
             (launch.threads[0] * launch.threads[1], device.threads, "threads in a block"),
             (blocks, device.blocks, "blocks"),
-            (launch.shared_bytes, device.shared_bytes, "bytes of shared memory"),
+            (launch.shared_bytes, device.most_shared_bytes, "bytes of shared memory"),
         ):
             if needed > limit:
                 return Reason("over-limit", f"it needs {needed} {what}; the target allows {limit}")

@@ -21,7 +21,7 @@ from fusetir.backends.gpu.components.products import NO_TENSOR_CORES
 from fusetir.backends.gpu.components.slices import CHUNK, CHUNK_LINES, ROW_LANES
 from fusetir.backends.gpu.components.streams import StreamWriter, longest_run, terms_in_a_word
 from fusetir.backends.gpu.counting import VectorWork, work_of_stores
-from fusetir.backends.gpu.machine import Work
+from fusetir.backends.gpu.machine import HALF_OF_SHARED_BYTES, Work
 from fusetir.backends.gpu.template import MOST_REGISTERS, SPARE_REGISTERS, Grid
 from fusetir.backends.template import TileChoices, power_of_two_from
 from fusetir.codegen import ptx
@@ -56,12 +56,14 @@ OWN_COLUMNS = (8, 4, 2)
 """Of one thread, in all of a layer's weights together."""
 THIN_WARPS = (1, 8), (1, 4), (2, 4), (2, 2), (4, 2), (4, 1)
 """Along the columns and along the depth."""
-TALL_WARPS = ((4, 1),)
+TALL_WARPS = (4, 1), (2, 2), (4, 2)
 TALL_ROWS = 64
-"""From which a block takes long enough over a share for its warps to need no others."""
+"""From which few warps along the depth will do, since a share takes them long."""
 MOST_TOTALS = 128
 FETCHED_REGISTERS = 40
 """For the runs of one turn. As many again take those of the next turn, which are on their way."""
+ROWS_READ_AHEAD = 32
+"""By ptxas. Each takes a register."""
 STEPS = (4, 2, 1)
 STAGES = 2
 TURNS_PRICED = 2
@@ -124,9 +126,11 @@ class TensorStream(StreamTemplate):
             sums = tile["warps"] * min(rows, CORE_ROWS) * tile["columns"] * len(self.weights)
             shared_bytes = STAGES * 2 * rows * depth + 4 * sums * (tile["warps"] > 1)
             fetched = steps * self.stream(tile["own"], run).registers
-            live = 2 * own * max(rows // CORE_ROWS, 1) + 2 * fetched + own * CHUNK // 2
+            # The totals, two turns of weights, a portion unpacked, and some rows of activations.
+            live = 2 * own * max(rows // CORE_ROWS, 1) + 2 * fetched + own * self.portion // 2
+            live += min(rows, ROWS_READ_AHEAD)
             fits = fetched <= FETCHED_REGISTERS and live + SPARE_REGISTERS < MOST_REGISTERS
-            if shared_bytes <= self.device.shared_bytes and (fits or (run, steps) == shapes[-1]):
+            if shared_bytes <= self._room and (fits or (run, steps) == shapes[-1]):
                 chosen = {**tile, "rows": rows, "run": run, "steps": steps}
                 yield self.priced(
                     chosen,
@@ -136,6 +140,11 @@ class TensorStream(StreamTemplate):
                     shared_bytes=shared_bytes,
                     stages=STAGES,
                 )
+
+    @property
+    def _room(self) -> int:
+        """In shared memory, such that a processor holds two blocks where it has that much."""
+        return min(self.device.most_shared_bytes, HALF_OF_SHARED_BYTES)
 
     @derived
     def _runs(self) -> list[int]:
@@ -224,7 +233,8 @@ class _Writer:
 
     def write(self) -> None:
         code, total = self.code, Axis.fresh(self.totals.size)
-        self._request(Index.of(0))
+        self._request_weights(Index.of(0))
+        self._request_activations(Index.of(0))
         self.staging.deliver()
         with code.unrolled(total):
             code.assign([(self.totals[total], Const(0, "float32"))])
@@ -234,10 +244,12 @@ class _Writer:
         with code.loop(turn, self.whole_shares.ceil_div(points([self.step]) * self.warps)):
             with code.unrolled(self.step), code.when(self._exists(turn.index)):
                 self.weights.receive(self.step.index)
+            # Before the barrier, or ptxas would put these loads off to save registers.
+            self._request_weights(turn.index + 1)
             ptx.wait_for_copies(code, 0)
             # After this every warp has this turn's activations, and is done with the last turn's.
             code.barrier()
-            self._request(turn.index + 1)
+            self._request_activations(turn.index + 1)
             with code.unrolled(self.step), code.when(self._exists(turn.index)):
                 self._multiply_share(turn.index)
             self.staging.deliver()
@@ -253,15 +265,14 @@ class _Writer:
     def _exists(self, turn: Index) -> Value:
         return below(self._share(turn), self.whole_shares)
 
-    def _request(self, turn: Index) -> None:
+    def _request_weights(self, turn: Index) -> None:
         with self.code.unrolled(self.step), self.code.when(self._exists(turn)):
             self.weights.request(self.step.index, self._share(turn) * ROW_LANES + self.lane)
-        self._request_activations(turn % STAGES, turn)
 
-    def _request_activations(self, stage: Index, turn: Index) -> None:
+    def _request_activations(self, turn: Index) -> None:
         (row, term), lane = self.dealt.position, self.dealt.tile.lane
         run, chunk = term // self.run, term % self.run // CHUNK
-        target = self._in_ring(stage, run // ROW_LANES, row, run % ROW_LANES, chunk) + lane
+        target = self._in_ring(turn % STAGES, run // ROW_LANES, row, run % ROW_LANES, chunk) + lane
         terms = Span(
             [self.layer.depth], turn * self.depth, self.place(self.layer.reductions[0].limit)
         )
