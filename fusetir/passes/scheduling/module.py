@@ -16,6 +16,7 @@ from fusetir.backends.schedule import Schedule, plan_schedule, write_function
 from fusetir.codegen.dialect import Dialect
 from fusetir.codegen.expressions import Expressions
 from fusetir.compat.graph import typed
+from fusetir.compat.tir import arith
 from fusetir.ir.index import Size
 from fusetir.ir.kernel import Opaque
 from fusetir.ir.node import deep_recursion, walk
@@ -132,7 +133,9 @@ def _scratch_types(schedule: Schedule, call: KernelCall, device: Dialect) -> lis
         return []
     caller = Expressions(device, {size: given[size.var] for size in sizes})
     vdevice = getattr(call.result_types[0], "vdevice", None) if call.result_types else None
+    # TVM's virtual machine cannot compute an extent such as 70 // 32, which has no variable.
+    simplify = arith.Analyzer().simplify
     return [
-        relax.TensorType(shape_of(tensor, caller), tensor.stored_type, vdevice)
+        relax.TensorType([*map(simplify, shape_of(tensor, caller))], tensor.stored_type, vdevice)
         for tensor in schedule.scratch
     ]
