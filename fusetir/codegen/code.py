@@ -30,6 +30,8 @@ from fusetir.ir.values import DIVISIONS, FALSE, TRUE, Choose, Const, Load, Op, T
 Assignment = tuple[Load, Value]
 
 LONGEST_UNROLLED_REDUCTION = 64
+LONGEST_PORTABLE_VECTOR = 4
+"""Metal and WGSL have no vector of more elements."""
 
 
 class Code(Expressions):
@@ -138,6 +140,7 @@ class Code(Expressions):
 
     def copy_vector(self, target: Load, source: Load, lane: Axis, width: int) -> None:
         """`target = source` at every `lane`, in instructions that move `width` elements."""
+        width = width if self.device.kind == "cuda" else min(width, LONGEST_PORTABLE_VECTOR)
         part, within = Axis.fresh(lane.extent // width), Axis.fresh(width)
         split = Substitution({lane: part.index * width + within})
         target, source = split(target), split(source)
