@@ -3,8 +3,6 @@
 import importlib.util
 import re
 from collections.abc import Sequence
-from contextlib import closing
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -41,24 +39,23 @@ _SCALAR_TYPES = {"i": "int32", "u": "uint32", "f": "float32"}
 
 
 class UnderWgpu:
-    """A module that is built once for many calls."""
+    """A module that is built once for many calls. Every kernel is validated, launched or not."""
 
     def __init__(self, lowered: Lowered, entry: str, timeout: float) -> None:
-        self._host, self._entry, self._timeout = HostProgram(lowered), entry, timeout
-        self._shaders = _shaders(lowered.source)
-        for kernel, shader in self._shaders.items():
+        shaders = _shaders(lowered.source)
+        for kernel, shader in shaders.items():
             _check_workgroup_storage(kernel, shader)
+        self._child, features = open_device()
+        self._host, self._entry, self._timeout = HostProgram(lowered), entry, timeout
+        for kernel, shader in shaders.items():
+            if "enable f16;" in shader and "shader-f16" not in features:
+                raise RunnerLimit(f"{kernel} uses float16, which this WebGPU device lacks")
+            self._ask("compile", kernel, shader, _bindings(shader))
 
     def __call__(self, args: Sequence[Any]) -> list[vm.Array]:
-        child, features = open_device()
-        with closing(child):
-            for kernel, shader in self._shaders.items():
-                if "enable f16;" in shader and "shader-f16" not in features:
-                    raise RunnerLimit(f"{kernel} uses float16, which this WebGPU device lacks")
-                self._ask(child, "compile", kernel, shader, _bindings(shader))
-            return self._host.run(self._entry, args, partial(self._execute, child))
+        return self._host.run(self._entry, args, self._execute)
 
-    def _execute(self, child: Child, launch: Launch) -> None:
+    def _execute(self, launch: Launch) -> None:
         # One buffer for each address, as WebGPU refuses to bind twice one that is written.
         tensors = [argument.memory for argument in launch.arguments if argument.is_buffer]
         keys = [memory.ctypes.data if memory.size else -i for i, memory in enumerate(tensors)]
@@ -67,12 +64,12 @@ class UnderWgpu:
         scalars = [_as_word(argument) for argument in launch.arguments if not argument.is_buffer]
         uniform = b"".join([*scalars, np.uint32(launch.grid[0]).tobytes()])
         grid = _folded(launch.grid)
-        results = self._ask(child, "launch", launch.kernel, grid, contents, keys, uniform)
+        results = self._ask("launch", launch.kernel, grid, contents, keys, uniform)
         for key, result in results.items():
             buffers[key][:] = np.frombuffer(result, "uint8", buffers[key].size)
 
-    def _ask(self, child: Child, action: str, kernel: str, *arguments: Any) -> Any:
-        reply = child.ask((action, kernel, *arguments), kernel, self._timeout)
+    def _ask(self, action: str, kernel: str, *arguments: Any) -> Any:
+        reply = self._child.ask((action, kernel, *arguments), kernel, self._timeout)
         if isinstance(reply, str):
             raise KernelFault(f"WebGPU refuses to {action} {kernel}: {reply.strip()}")
         return reply

@@ -4,6 +4,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import wgpu
+from wgpu.backends.wgpu_native.extras import set_instance_extras
 
 _STORAGE = wgpu.BufferUsage.STORAGE | wgpu.BufferUsage.COPY_SRC
 
@@ -27,8 +28,8 @@ def serve(connection: Connection) -> None:
 
 def _open(limits: dict[str, int]) -> Any:
     # No browser runs WebGPU's core on OpenGL, which lacks float16 besides.
-    adapters = [a for a in wgpu.gpu.enumerate_adapters_sync() if a.info["backend_type"] != "OpenGL"]
-    if not adapters:
+    set_instance_extras(backends=["Primary"])
+    if not (adapters := wgpu.gpu.enumerate_adapters_sync()):
         return None
     features = list(adapters[0].features & {"shader-f16"})
     return adapters[0].request_device_sync(required_features=features, required_limits=limits)
