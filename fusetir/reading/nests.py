@@ -58,7 +58,7 @@ def read_innermost(statement: Any, nest: Nest, reader: ExpressionReader) -> list
     if kernel.is_free_of_races:
         return _stages(kernel)
     scan = as_a_scan(kernel) if reader.for_a_gpu else None
-    return _reading_first(kernel, writes) if scan is None else [scan]
+    return _reading_first(kernel, nest, writes) if scan is None else [scan]
 
 
 def _with_common_condition(nest: Nest, writes: Writes) -> tuple[Nest, Writes]:
@@ -154,31 +154,28 @@ def _reads_any(loads: Iterable[Load], targets: Iterable[Load]) -> bool:
     return not {load.tensor for load in loads}.isdisjoint(target.tensor for target in targets)
 
 
-def _reading_first(kernel: Kernel, writes: Writes) -> list[Kernel]:
+def _reading_first(kernel: Kernel, nest: Nest, writes: Writes) -> list[Kernel]:
     """For a copy within one tensor, between places that data names: all reads, then all writes."""
     targets = [store.target for store in kernel.stores]
     guards = [*(store.condition for store in kernel.stores), *_indices_of(targets)]
+    # Scalar arguments are the same for all iterations, so only an axis can lead one to another.
+    rivalries = [
+        pair
+        for load, target in itertools.product(kernel.loads, targets)
+        if load.tensor is target.tensor
+        for pair in zip(load.indices, target.indices, strict=True)
+        if pair[0] is not pair[1] and free_in(pair)
+    ]
     is_declared = all(write.declared_spatial.issuperset(kernel.axes) for write in writes.values())
-    rivals = ((load, t) for load in kernel.loads for t in targets if load.tensor is t.tensor)
-    if (
-        not is_declared
-        or _reads_any(loads_in(guards), targets)
-        or not all(itertools.starmap(_only_data_could_join, rivals))
-    ):
+    is_apart = all(is_declared and any(i.reads_memory for i in pair) for pair in rivalries)
+    if not is_apart or nest.inits or kernel.reductions or _reads_any(loads_in(guards), targets):
         raise Unreadable("reads elements that other iterations write")
     reading, writing = [], []
     for store in kernel.stores:
-        element = element_of("held", store.axes, store.target.dtype)
-        reading.append(replace(store, target=element, is_trusted=False))
-        writing.append(replace(store, value=element, is_trusted=True))
+        held = element_of("held", store.axes, store.target.dtype)
+        reading.append(replace(store, target=held, is_trusted=False))
+        writing.append(replace(store, value=held, is_trusted=store.is_trusted or bool(rivalries)))
     return [Kernel(tuple(reading)), Kernel(tuple(writing))]
-
-
-def _only_data_could_join(load: Load, target: Load) -> bool:
-    """Whether the indices in which they differ come from tensors or from scalar arguments."""
-    pairs = zip(load.indices, target.indices, strict=True)
-    differing = [pair for pair in pairs if pair[0] is not pair[1]]
-    return all(not free_in(pair) or any(i.reads_memory for i in pair) for pair in differing)
 
 
 def _stages(kernel: Kernel) -> list[Kernel]:

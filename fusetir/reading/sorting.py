@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from fusetir.ir.index import Axis, Index, volume
+from fusetir.ir.index import TYPICAL_SIZE, Axis, Index, volume
 from fusetir.ir.kernel import Kernel, Store
 from fusetir.ir.reductions import Operator, Recurrence, Reduction, State
 from fusetir.ir.values import Const, Load, Value, all_of, apply, below
@@ -41,10 +41,8 @@ def sort(key: Load, rows: Sequence[Axis], position: Axis) -> Sorted:
     origin: Value = position_of(position.index)
     lengths = _run_lengths(position.extent, volume(rows))
     for run, group in zip([1, *lengths], [*lengths, None], strict=True):
-        rank = element_of("rank", axes, POSITION)
-        stages.append(Kernel((Store(axes, rank, _rank(key, position, run, group)),)))
         merged = element_of("sorted", axes, key.dtype), element_of("origin", axes, POSITION)
-        place = clamped(rank, position.extent)
+        place = clamped(_rank(key, position, run, group), position.extent)
         pairs = zip(merged, (key, origin), strict=True)
         stages.append(Kernel(tuple(Store(axes, at(to, place), value) for to, value in pairs)))
         key, origin = merged
@@ -69,7 +67,8 @@ def count_leading(
 
 def _run_lengths(length: Index, rows: Index) -> list[int]:
     if length.constant is None:
-        return list(OPEN_RUNS)
+        has_a_small_bound = length.typical < TYPICAL_SIZE
+        return [] if has_a_small_bound else list(OPEN_RUNS)
     if rows.typical * length.constant**2 <= MOST_COMPARISONS:
         return []
     lengths = [FIRST_RUN]

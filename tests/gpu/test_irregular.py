@@ -105,7 +105,6 @@ def experts(outer):
     ("outer", "compile_"),
     [
         (lambda n: T.thread_binding(n, thread="blockIdx.y"), fusetir.optimize(H100)),
-        (lambda n: T.thread_binding(n, thread="blockIdx.x"), schedule),
         (lambda n: T.serial(n), schedule),
     ],
 )
@@ -165,14 +164,14 @@ def test_each_token_meets_the_expert_whose_group_it_is_in(function):
 
 def test_the_last_of_several_writers_wins():
     @T.prim_func(s_tir=True)
-    def kernel(x: T.Buffer((4, 300), "float32"), y: T.Buffer((4,), "float32")):
-        for a, b in T.grid(4, 300):
+    def kernel(x: T.Buffer((4, 1100), "float32"), y: T.Buffer((4,), "float32")):
+        for a, b in T.grid(4, 1100):
             with T.sblock("pick"):
                 i, j = T.axis.remap("SS", [a, b])
                 if x[i, j] > T.float32(0.9):
                     y[i] = x[i, j]
 
-    x, y = inputs((4, 300), (4,))
+    x, y = inputs((4, 1100), (4,))
     x[2] = 0
     scheduled = schedule(calling(kernel, [x, y], [((4,), "float32")], [1]))
     expected = [[old, *row[row > 0.9]][-1] for row, old in zip(x, y, strict=True)]

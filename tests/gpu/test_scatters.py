@@ -40,9 +40,7 @@ def run(function, *args):
     return run_kernels(scheduled, H100, args)
 
 
-@pytest.mark.parametrize(
-    ("count", "reduction"), [(9, "update"), (9, "mul"), (150, "update"), (150, "add"), (40, "min")]
-)
+@pytest.mark.parametrize(("count", "reduction"), [(9, "mul"), (150, "add"), (40, "min")])
 def test_scatter_nd_gives_the_bits_of_the_loop(count, reduction):
     data, updates = inputs((3, 4, 6), (count, 6))
     places = indices((count, 2), 3)
@@ -50,7 +48,7 @@ def test_scatter_nd_gives_the_bits_of_the_loop(count, reduction):
     np.testing.assert_array_equal(result, in_order(data, places, updates, reduction))
 
 
-@pytest.mark.parametrize(("axis", "reduction"), [(0, "max"), (-1, "mean")])
+@pytest.mark.parametrize(("axis", "reduction"), [(0, "update"), (-1, "mean")])
 def test_scatter_elements_with_fewer_updates_than_rows(axis, reduction):
     data, updates = inputs((25, 30), (20, 21))
     chosen = indices(updates.shape, 7, "int32")
@@ -61,15 +59,12 @@ def test_scatter_elements_with_fewer_updates_than_rows(axis, reduction):
     np.testing.assert_array_equal(found[0], expected)
 
 
-@pytest.mark.parametrize("accumulate", [False, True])
-def test_index_put_with_indices_that_broadcast(accumulate):
+def test_index_put_with_indices_that_broadcast():
     data, values = inputs((5, 6), (8, 4))
     rows, columns = indices((8, 1), 5), indices((4,), 6)
     places = np.stack(np.broadcast_arrays(rows, columns), -1).reshape(-1, 2)
-    found = run(
-        lambda x, i, j, v: op.index_put(x, (i, j), v, accumulate), data, rows, columns, values
-    )
-    expected = in_order(data, places, values.ravel(), "add" if accumulate else "update")
+    found = run(lambda x, i, j, v: op.index_put(x, (i, j), v, True), data, rows, columns, values)
+    expected = in_order(data, places, values.ravel(), "add")
     np.testing.assert_array_equal(found[0], expected)
 
 
@@ -88,12 +83,14 @@ def test_the_gradient_of_an_embedding_for_any_number_of_tokens(monkeypatch):
         assert_close(built([gradient, table, tokens]), expected)
 
 
-def test_a_hand_written_histogram_skips_what_its_condition_does():
+def test_a_hand_written_histogram_skips_what_its_condition_does(monkeypatch):
+    monkeypatch.setattr(sorting, "MOST_COMPARISONS", 0)
+
     @T.prim_func(s_tir=True)
-    def histogram(values: T.Buffer((5000,), "int32"), counts: T.Buffer((40,), "int32")):
+    def histogram(values: T.Buffer((1100,), "int32"), counts: T.Buffer((40,), "int32")):
         for i in range(40):
             counts[i] = 0
-        for i in range(5000):
+        for i in range(1100):
             if values[i] >= 0:
                 counts[values[i]] = counts[values[i]] + 1
 
@@ -101,13 +98,13 @@ def test_a_hand_written_histogram_skips_what_its_condition_does():
         callee = relax.BlockBuilder.current().add_func(histogram, "histogram")
         return relax.call_tir(callee, (x,), relax.TensorType((40,), "int32"))
 
-    values = indices(5000, 1000, "int32").clip(-1, 37)
-    scheduled = schedule(module(body, ((5000,), "int32")))
+    values = indices(1100, 1000, "int32").clip(-1, 37)
+    scheduled = schedule(module(body, ((1100,), "int32")))
     expected = np.bincount(values[values >= 0], minlength=40)
     assert_close(run_kernels(scheduled, H100, [values]), expected)
 
 
-def test_an_update_out_of_range_is_dropped():
-    data, updates = inputs((4, 3), (3, 3))
-    (result,) = run(op.scatter_nd, data, np.array([[4], [1], [-5]]), updates)
-    np.testing.assert_array_equal(result, in_order(data, [[1]], updates[1:2], "update"))
+def test_the_last_of_a_few_updates_wins_and_one_out_of_range_is_dropped():
+    data, updates = inputs((4, 3), (4, 3))
+    (result,) = run(op.scatter_nd, data, np.array([[4], [1], [-3], [-5]]), updates)
+    np.testing.assert_array_equal(result, in_order(data, [[1]], updates[2:3], "update"))

@@ -14,7 +14,7 @@ from tvm import relax, tirx
 
 from fusetir.compat.tir import arith
 from fusetir.errors import FusionError
-from fusetir.ir.tir import cast, dtype_of
+from fusetir.ir.tir import INDEX_TYPES, cast, dtype_of
 from fusetir.passes.legalization.loops import in_loops, written_by
 
 _REDUCTIONS: dict[str, Callable[[Any, Any], Any]] = {
@@ -120,6 +120,7 @@ def _scatter(
 def _wrapped(index: Any, extent: Any) -> Any:
     if isinstance(index, tirx.Var) or dtype_of(index).startswith("uint"):
         return index
+    index = index if dtype_of(index) in INDEX_TYPES else cast(index, "int32")
     return tirx.Select(index < 0, index + cast(extent, dtype_of(index)), index)
 
 
