@@ -14,13 +14,17 @@ from fusetir.testing.programs.operators.norms import Softmax
 from fusetir.testing.programs.operators.windows import Matmul
 from fusetir.testing.programs.tensors import FLOATS, Tensor, broadcast, require
 
-HEAD_SIZES = (8, 16, 20, 32, 40, 64, 80, 128)
+HEAD_SIZES = (8, 16, 20, 32, 40, 64, 80, 128, 256)
 SCALE = 0.125
 MASKED_SCORE = -64.0
 """What a boolean mask leaves of a score. Like the scale, it is exact in every dtype."""
 SCALINGS = ("scores", "query", "query_and_key", "division")
 """Where the scale is applied. It is a power of two, so each way gives the same scores."""
 SOFTMAXES = ("operator", "in_float32", "written_out", "divided_last")
+DIAGONALS = (0, 1, -1, 5, -20, 70)
+WINDOWS = (0, 1, 16, 100)
+FINITE_BLANKS = {"float16": -65504.0}
+OTHER_FINITE_BLANK = -(2.0**100)
 
 
 @dataclass(frozen=True)
@@ -29,9 +33,19 @@ class Attention(Operator):
 
     scaling: str = SCALINGS[0]
     softmax: str = SOFTMAXES[0]
+    diagonal: int | None = None
+    """If given, a query sees no key that is further past its own position."""
+    window: int = 0
+    """Unless 0, it sees only so many keys up to that one."""
+    hides_finitely: bool = False
+    """Whether the other keys score very low, and not minus infinity."""
 
     RANKS = range(2, 5)
     DTYPES = FLOATS
+
+    @property
+    def name(self) -> str:
+        return "attention" if self.diagonal is None else "causal_attention"
 
     @classmethod
     def draw(cls, choose: Chooser, x: Value) -> Drawn:
@@ -50,7 +64,13 @@ class Attention(Operator):
         key = choose.operand(x.type.reshaped(*batch, keys, query.type.shape[-1]))
         wanted = key.type.resized(len(batch) + 1, choose.choice(HEAD_SIZES))
         value = choose.operand(wanted if choose.chance(30) else key.type)
-        return cls(choose.choice(SCALINGS), choose.choice(SOFTMAXES)), (query, key, value, *mask)
+        drawn = cls(choose.choice(SCALINGS), choose.choice(SOFTMAXES))
+        if choose.chance(35):
+            diagonal, window = choose.choice(DIAGONALS), choose.choice(WINDOWS)
+            drawn = replace(
+                drawn, diagonal=diagonal, window=window, hides_finitely=choose.chance(30)
+            )
+        return drawn, (query, key, value, *mask)
 
     def infer(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         query, key, value, *masks = operands
@@ -81,6 +101,20 @@ class Attention(Operator):
             is_boolean = mask.type.dtype == "bool"
             chosen = f"R.where({mask}, {scores}, {constant(MASKED_SCORE)})"
             scores = chosen if is_boolean else f"{scores} + {mask}"
+        if self.diagonal is None:
+            return self._mixed(scores, value)
+        seen = f"R.tril(R.ones_like($unmasked), {self.diagonal})"
+        seen = f"R.triu({seen}, {self.diagonal - self.window + 1})" if self.window else seen
+        blank = constant(self._blank(dtype)).replace("-inf", 'float("-inf")')
+        masked = f'R.where(R.astype({seen}, "bool"), $unmasked, {blank})'
+        return f"$unmasked = {scores}\n{self._mixed(masked, value)}"
+
+    def _blank(self, dtype: str) -> float:
+        return FINITE_BLANKS.get(dtype, OTHER_FINITE_BLANK) if self.hides_finitely else -np.inf
+
+    def _mixed(self, scores: str, value: Value) -> str:
+        """The script from the scores on."""
+        dtype = value.type.dtype
         if self.softmax == "operator":
             return f"R.matmul(R.nn.softmax({scores}), {value})"
         if self.softmax == "in_float32":
@@ -105,6 +139,11 @@ class Attention(Operator):
                 (scores,) = Where().evaluate([scores, scores.constant(MASKED_SCORE), mask])
             else:
                 scores = bounds.add(scores, mask)
+        if self.diagonal is not None:
+            rows, keys = np.indices(scores.value.shape[-2:])
+            behind = rows + self.diagonal - keys
+            seen = (behind >= 0) & (behind < (self.window or np.inf))
+            scores = scores.moved(lambda array: np.where(seen, array, self._blank(scores.dtype)))
         last = scores.value.ndim - 1
         if self.softmax in ("operator", "in_float32"):
             inner = "float32" if self.softmax == "in_float32" else scores.dtype
