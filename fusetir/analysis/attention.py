@@ -15,8 +15,8 @@ from fusetir.ir.node import Substitution, free_in
 from fusetir.ir.reductions import Operator, Reduced, Reduction, reductions_in
 from fusetir.ir.values import Const, Op, Value, arguments_of
 
-LARGEST_HEAD = 128
-"""Features of a query or a value that a warp can hold in its registers."""
+LARGEST_HEAD = 256
+"""Features of a query or a value that a warp can hold in its registers, in half precision."""
 ONE = Const(1, "float32")
 
 
@@ -48,7 +48,7 @@ class Attention:
 
 
 def find_attention(kernel: Kernel) -> Attention | None:
-    """For a kernel whose stores all run over the same axes."""
+    """Its stores run over all its axes, but for any that keep a row's peak or total as it is."""
     for output in kernel.reductions:
         factors = factors_of(output) if output.free == frozenset(kernel.axes) else ()
         for weight, value in (factors, factors[::-1]) if factors else ():
@@ -81,6 +81,10 @@ def _attention(kernel: Kernel, output: Reduction, weight: Value, value: Value) -
     if stores_need_others or not own.issuperset(kernel.reductions):
         return None
     batch = tuple(axis for axis in axes if axis not in queries + features)
+    for store in kernel.stores:
+        is_statistic = store.value in peak.results + total.results
+        if set(store.axes) not in ({*axes}, {*batch, *queries} if is_statistic else None):
+            return None
     # The cores take rounded weights.
     halves = half_operands(query, key, value) if as_half(weight) else None
     operands = score, query, key, value

@@ -9,10 +9,13 @@ import heapq
 from collections.abc import Collection, Sequence
 
 from fusetir.analysis.anatomy import Anatomy
+from fusetir.analysis.bands import find_band
 from fusetir.analysis.casts import without_casts
 from fusetir.analysis.products import HALF_TYPES, factors_of
+from fusetir.ir.index import Axis
 from fusetir.ir.kernel import Kernel, Step
-from fusetir.ir.values import Const, Load, Op, Tensor, Value, arguments_of
+from fusetir.ir.node import derived, walk
+from fusetir.ir.values import APPROXIMATED, Const, Load, Op, Tensor, Value, arguments_of
 from fusetir.partition.backend import Backend
 from fusetir.partition.epilogues import readers_of
 from fusetir.rewrites.attention import as_attention
@@ -87,12 +90,50 @@ class _Stages:
         preludes = [stage for tensor in operands for stage in self._widening(tensor)]
         reads = {tensor: None for stage in stages for tensor in stage.reads}
         constants = [stage for tensor in reads for stage in self._filling(tensor)]
-        for stage in *reversed(inner), *preludes, *constants:
+        taken = [*reversed(inner), *preludes, *constants]
+        if (plain := self._normal(kernel, taken)) is None or not (masks := self._masks(stages)):
+            return plain
+        masked = self._normal(kernel, [*reversed(inner), *masks, *preludes, *constants])
+        found = Anatomy(masked).attention if masked else None
+        return masked if found and find_band(found) else plain
+
+    def _normal(self, kernel: Kernel, stages: Sequence[Kernel]) -> Kernel | None:
+        """`kernel` with the stages inlined in this order, if it is attention."""
+        for stage in stages:
             if not defines_whole_tensor(stage.stores[0]):
                 return None
             kernel = inline(stage.stores[0], kernel)
         normal = as_attention(kernel, is_rounded_later=self._is_rounded(kernel.writes[0]))
         return normal if normal and Anatomy(normal).attention else None
+
+    def _masks(self, stages: Sequence[Kernel]) -> list[Kernel]:
+        """The stages, last first, that lead from positions to what `stages` add to the scores.
+
+        In a tensor, a mask cannot be seen to hide whole tiles. Stage by stage it would never pay
+        to compute it in place, since that is found out only at the last.
+        """
+        reads = {t for stage in stages if not _is_product(stage) for t in stage.reads}
+        reads.difference_update(stage.writes[0] for stage in stages)
+        found: list[Kernel] = []
+        for stage in reversed(self.positional):
+            if stage.writes[0] in reads:
+                found.append(stage)
+                reads.update(stage.reads)
+        return found if len(found) <= MOST_STAGES else []
+
+    @derived
+    def positional(self) -> list[Kernel]:
+        """The cheap stages that compute with positions, or with what another such stage made."""
+        found: dict[Tensor, Kernel] = {}
+        for tensor, stage in self.producers.items():
+            (store,) = stage.stores
+            nodes = list(walk([store.value], lambda n: () if isinstance(n, Load) else n.children))
+            is_cheap = not any(isinstance(n, Op) and n.name in APPROXIMATED for n in nodes)
+            has_positions = any(isinstance(node, Axis) for node in nodes)
+            follows = has_positions or not stage.reads or not found.keys().isdisjoint(stage.reads)
+            if is_cheap and follows and not stage.reductions and defines_whole_tensor(store):
+                found[tensor] = stage
+        return list(found.values())
 
     def _widening(self, tensor: Tensor) -> list[Kernel]:
         """The stages, last first, that make `tensor` by widening, moving and scaling halves."""

@@ -9,6 +9,7 @@ The parts are combined in a fixed order, with no atomics, so every run gives the
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from fusetir.analysis.anatomy import Anatomy
 from fusetir.analysis.attention import Attention
@@ -16,9 +17,9 @@ from fusetir.analysis.products import depth_axes
 from fusetir.ir.index import Axis, Index, flatten, unflatten, volume
 from fusetir.ir.kernel import Kernel, Store
 from fusetir.ir.node import Node, Substitution
-from fusetir.ir.reductions import Combiner, Operator, Reduction
+from fusetir.ir.reductions import Combiner, Reduction
 from fusetir.ir.values import Const, Tensor, Value, apply, at_least, declared_as
-from fusetir.rewrites.one_pass import in_one_pass
+from fusetir.rewrites.one_pass import ScaledSum, in_one_pass
 
 
 def splittable(anatomy: Anatomy) -> Anatomy | None:
@@ -34,7 +35,7 @@ def splittable(anatomy: Anatomy) -> Anatomy | None:
     return None if result.is_chained or len(lengths) > 1 else result
 
 
-def split(anatomy: Anatomy, count: int, alignment: int) -> tuple[Kernel, Kernel]:
+def split(anatomy: Anatomy, count: Index | int, alignment: int) -> tuple[Kernel, Kernel]:
     """For what `splittable` gave: the kernel that computes the parts, and the one that combines.
 
     There are at most `count` parts, and each starts at a multiple of `alignment`.
@@ -52,8 +53,11 @@ def split(anatomy: Anatomy, count: int, alignment: int) -> tuple[Kernel, Kernel]
 
 
 class _Parts:
-    def __init__(self, length: Index, wanted: int, rows: tuple[Axis, ...], alignment: int) -> None:
-        self.length = length.ceil_div(wanted * alignment) * alignment
+    def __init__(
+        self, length: Index, wanted: Index | int, rows: tuple[Axis, ...], alignment: int
+    ) -> None:
+        step = Index.of(wanted) * alignment
+        self.length = (length + step - 1) // step * alignment
         count = wanted if self.length.constant is None else length.ceil_div(self.length.constant)
         self.part = Axis.fresh(count)
         self.limit = (
@@ -71,21 +75,34 @@ class _Parts:
         terms = tuple(map(Substitution(at), whole.terms))
         return Reduction(whole.combiner, (within,), (self.limit,), whole.inits, terms)
 
-    def store(self, values: Sequence[Value]) -> tuple[Value, ...]:
+    def store(self, values: Sequence[Value], without: Sequence[Axis] = ()) -> tuple[Value, ...]:
         """Store each value for every part and row, and return the loads of them."""
+        axes = tuple(axis for axis in self.axes if axis not in without)
         places = [
-            Tensor("partial", (volume(self.axes),), value.dtype, widened=True)[flatten(self.axes)]
+            Tensor("partial", (volume(axes),), value.dtype, widened=True)[flatten(axes)]
             for value in values
         ]
-        self.stores += [Store(self.axes, *pair) for pair in zip(places, values, strict=True)]
+        self.stores += [Store(axes, *pair) for pair in zip(places, values, strict=True)]
         return tuple(places)
 
     def over_parts(
         self, combiner: Combiner, inits: tuple[Value, ...], terms: tuple[Value, ...]
     ) -> Reduction:
-        part = Axis.fresh(self.part.extent)
+        # An extent that is known lets a thread load several parts at once.
+        most = self.part.extent.bounds[1]
+        part = Axis.fresh(int(most))
         terms = tuple(map(Substitution({self.part: part}), terms))
-        return Reduction(combiner, (part,), (part.extent,), inits, terms)
+        return Reduction(combiner, (part,), (self.part.extent,), inits, terms)
+
+
+@dataclass(frozen=True)
+class ScaledSums(ScaledSum):
+    """Over a peak, and any number of sums that are measured from it."""
+
+    def combine(self, ours: Sequence[Value], theirs: Sequence[Value]) -> tuple[Value, ...]:
+        sums = zip(ours[1:], theirs[1:], strict=True)
+        pairs = [ScaledSum().combine((ours[0], a), (theirs[0], b)) for a, b in sums]
+        return pairs[0][0], *(total for _, total in pairs)
 
 
 def _split_attention(kernel: Kernel, found: Attention, parts: _Parts) -> tuple[Kernel, Kernel]:
@@ -93,18 +110,20 @@ def _split_attention(kernel: Kernel, found: Attention, parts: _Parts) -> tuple[K
     own: dict[Node, Reduction] = {}
     for whole in found.peak, found.total, found.output:
         own[whole] = parts.part_of(whole.map_children(Substitution(own)), found.output)
-    peak, total, output = (
-        apply("cast", place, dtype="float32")
-        for place in parts.store([reduction.results[0] for reduction in own.values()])
+    output, peak, total = (
+        apply("cast", *parts.store(own[whole].results, without=axes), dtype="float32")
+        for whole, axes in (
+            (found.output, ()),
+            (found.peak, found.features),
+            (found.total, found.features),
+        )
     )
     zero = Const(0, "float32")
-    floor = declared_as("float32", found.peak.inits[0])
-    (highest,) = parts.over_parts(Operator("max"), (floor,), (peak,)).results
-    weight = apply("mul", total, apply("tirx.exp", apply("sub", peak, highest)))
+    inits = declared_as("float32", found.peak.inits[0]), zero, zero
     # A part whose keys are all masked has no weight, and 0 / 0 for its output.
-    share = apply("select", apply("eq", total, zero), zero, apply("mul", weight, output))
-    sums = [parts.over_parts(Operator("add"), (zero,), (t,)).results[0] for t in (share, weight)]
-    mean = apply("select", at_least(found.output.length, 1), apply("div", *sums), zero)
-    known = zip((found.output, found.peak, found.total), (mean, highest, sums[1]), strict=True)
+    share = apply("select", apply("eq", total, zero), zero, apply("mul", total, output))
+    highest, weights, shares = parts.over_parts(ScaledSums(), inits, (peak, total, share)).results
+    mean = apply("select", at_least(found.output.length, 1), apply("div", shares, weights), zero)
+    known = zip((found.output, found.peak, found.total), (mean, highest, weights), strict=True)
     combined = kernel.mapped(Substitution({each.results[0]: value for each, value in known}))
     return Kernel(tuple(parts.stores)), combined

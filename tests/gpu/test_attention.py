@@ -8,7 +8,7 @@ from tvm.relax import op
 
 import fusetir
 from fusetir.testing import run_kernels, run_on_cpu
-from tests.gpu.support import H100, assert_close, inputs, module, templates
+from tests.gpu.support import H100, assert_close, check, exact, inputs, module, softmax, templates
 
 F16, F32 = "float16", "float32"
 LOWEST = float(np.finfo(F32).min)
@@ -200,6 +200,30 @@ def test_few_queries_share_out_their_keys():
     used = templates(run([as_pytorch_decomposes_it, with_an_epsilon], F32, 4, 2100))
     assert used.count("split") == 2
     assert "contraction" not in used
+
+
+def of_a_cache(q, k, v):
+    """The queries of each head of the cache are rows of one matrix."""
+    return op.matmul(op.nn.softmax(dots(q, k)), v)
+
+
+def test_one_build_decodes_any_batch_against_any_length():
+    specs = [(("b", n, 16), F16) for n in (4, "n", "n")]
+    scheduled = fusetir.optimize(H100)(module(of_a_cache, *specs))
+    assert templates(scheduled)[0] == "split"
+    for batch, length in (1, 1), (2, 200), (40, 70):
+        args = inputs(*specs, b=batch, n=length)
+        q, k, v = map(exact, args)
+        assert_close(run_kernels(scheduled, H100, args), softmax(q @ k.mT, -1) @ v)
+
+
+def test_heads_of_256_are_one_kernel_on_tensor_cores_alone():
+    def reference(q, k, v):
+        return softmax(q @ k.mT, -1) @ v
+
+    shapes = (1, 40, 256), (1, 40, 256), (1, 40, 200)
+    assert check(of_a_cache, reference, *((shape, F16) for shape in shapes)) == ["attention"]
+    assert "attention" not in templates(fusetir.optimize(H100)(module(of_a_cache, *shapes)))
 
 
 def test_a_softmax_along_the_queries_is_no_attention():

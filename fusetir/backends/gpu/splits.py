@@ -10,9 +10,10 @@ from fusetir.analysis.products import LONGEST_PERIOD, depth_axes, window_of
 from fusetir.backends.gpu.components.slices import DEPTHS
 from fusetir.backends.gpu.device import Device
 from fusetir.codegen.dialect import CUDA_WARP
-from fusetir.ir.index import Index, volume
+from fusetir.ir.index import TYPICAL_SIZE, Index, volume
 from fusetir.ir.kernel import Kernel
 from fusetir.ir.node import derived
+from fusetir.ir.values import least
 from fusetir.rewrites.splitting import split, splittable
 
 BUSY_ENOUGH = 2 / 3
@@ -34,6 +35,8 @@ SHORTEST_PRODUCT_PART = 128
 """Terms below which a tile spends more on storing its part than on computing it."""
 SHORTEST_ATTENTION_PART = 512
 """Keys that one block takes about as long over as a second launch would."""
+SHORTEST_DECODING_PART = 64
+"""One slice of keys."""
 PART_ALIGNMENT = 32
 """Parts start at multiples of this, which keeps vectors and sectors whole."""
 
@@ -47,17 +50,17 @@ class Splits:
         self._whole = anatomy
         self.counts: list[int] = []
         """The numbers of parts to price."""
-        if (
-            not anatomy.kernel.reductions
-            or (blocks := _blocks(anatomy)) > BUSY_ENOUGH * device.processors
-        ):
+        if not anatomy.kernel.reductions:
             return
-        most = min(BLOCKS_PER_PROCESSOR * device.processors // blocks, _most_parts(anatomy, blocks))
+        blocks, wanted = _blocks(anatomy), BLOCKS_PER_PROCESSOR * device.processors
+        if blocks > BUSY_ENOUGH * device.processors and not _is_decoding(anatomy):
+            return
+        most = min(wanted // blocks, _most_parts(anatomy, blocks))
         if most < 2 or (whole := splittable(anatomy)) is None:
             return
-        self._whole = whole
-        wanted = [most] if self._is_open else [most >> n for n in range(SPLITS_PRICED)]
-        self.counts = [n for n in dict.fromkeys(map(self._aligned, wanted)) if n > 1]
+        self._whole, self._wanted_blocks = whole, wanted
+        counts = [most] if self._is_open else [most >> n for n in range(SPLITS_PRICED)]
+        self.counts = [n for n in dict.fromkeys(map(self._aligned, counts)) if n > 1]
 
     @property
     def are_needed(self) -> bool:
@@ -69,11 +72,15 @@ class Splits:
 
     def halves(self, count: int) -> tuple[Kernel, Kernel]:
         """The kernel that computes `count` parts, and the one that combines them."""
-        return split(self._whole, count, self._alignment)
+        if (batch := _open_batch(self._whole)) is None:
+            return split(self._whole, count, self._alignment)
+        # Up to `count` parts for the smallest batch, down to one for a batch that fills the GPU.
+        parts = Index.of(self._wanted_blocks - 1) // (batch + self._wanted_blocks // count) + 1
+        return split(self._whole, least(parts, Index.of(count)), self._alignment)
 
     @property
     def _is_open(self) -> bool:
-        return _length(self._whole).constant is None
+        return _length(self._whole).constant is None or _open_batch(self._whole) is not None
 
     def _aligned(self, count: int) -> int:
         """How many parts there are once each starts where it may."""
@@ -84,9 +91,10 @@ class Splits:
 
     @derived
     def _alignment(self) -> int:
-        """A convolution's parts hold whole periods of slices, so that all gather alike."""
+        """Attention's parts hold whole slices. A convolution's hold whole periods of them, so that
+        all gather alike."""
         if (product := self._whole.product) is None:
-            return PART_ALIGNMENT
+            return max(DEPTHS) if self._whole.attention else PART_ALIGNMENT
         window = window_of(product.reduction.terms[0], depth_axes(product.reduction))
         return max(DEPTHS) * window if 1 < window <= LONGEST_PERIOD else PART_ALIGNMENT
 
@@ -96,8 +104,30 @@ def _length(anatomy: Anatomy) -> Index:
     return (found.output if found else anatomy.kernel.reductions[0]).length
 
 
+def _is_decoding(anatomy: Anatomy) -> bool:
+    """Whether it is attention whose queries fit one tile, so that a block only streams its keys.
+
+    A processor needs several such blocks to keep memory busy.
+    """
+    found = anatomy.attention
+    return found is not None and volume(found.queries).bounds[1] <= TYPICAL_TILE
+
+
+def _open_batch(anatomy: Anatomy) -> Index | None:
+    """The blocks of such attention before it is split, if they are symbolic and may be long."""
+    if anatomy.attention is None or not _is_decoding(anatomy):
+        return None
+    batch, is_long = (
+        volume(anatomy.attention.batch),
+        _length(anatomy).typical >= SHORTEST_ATTENTION_PART,
+    )
+    return batch if batch.constant is None and is_long else None
+
+
 def _blocks(anatomy: Anatomy) -> int:
     """About how many blocks the kernel can keep busy as it is."""
+    if _open_batch(anatomy) is not None:
+        return 1
     if (product := anatomy.product) is not None:
         tiles = (-(-points(side) // TYPICAL_TILE) for side in (product.rows, product.columns))
         return points(product.batch) * math.prod(tiles)
@@ -111,8 +141,10 @@ def _most_parts(anatomy: Anatomy, blocks: int) -> int:
     length = _length(anatomy)
     if (found := anatomy.attention) is not None:
         # With many queries the cache is at most as long as they are; with few it may be any length.
-        is_open = length.constant is None and volume(found.queries).constant is not None
-        return (OPEN_KEYS if is_open else length.typical) // SHORTEST_ATTENTION_PART
+        is_open = length.constant is None and length.typical >= TYPICAL_SIZE
+        is_open &= volume(found.queries).bounds[1] < math.inf
+        shortest = SHORTEST_DECODING_PART if _is_decoding(anatomy) else SHORTEST_ATTENTION_PART
+        return (OPEN_KEYS if is_open else length.typical) // shortest
     if anatomy.product is not None:
         return length.typical // SHORTEST_PRODUCT_PART if length.typical >= SHORTEST_PRODUCT else 1
     if anatomy.main_load is None or anatomy.is_windowed:

@@ -5,15 +5,19 @@ broadcast their left operand:
 
     scores[key, query]    = sum(d: K[key, d] * Q[d, query])
     outputs[feature, query] += sum(key: V[feature, key] * weights[key, query])
+
+Under a mask of positions, a panel of queries takes only the keys that some of them can see.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from fusetir.analysis import attention
 from fusetir.analysis.accesses import in_memory_order, largest, points
 from fusetir.analysis.attention import ONE
+from fusetir.analysis.bands import Band, find_band
 from fusetir.backends.cpu.components.multiplying import (
     VECTORS,
     Element,
@@ -29,12 +33,15 @@ from fusetir.backends.template import TileChoices
 from fusetir.codegen.simd.code import SimdCode
 from fusetir.codegen.simd.frames import registers, scratch
 from fusetir.codegen.simd.lanes import Lane, placed
-from fusetir.ir.index import Axis, Index, volume
+from fusetir.ir.index import Axis, Index, flatten, volume
 from fusetir.ir.node import Node, Substitution, derived
 from fusetir.ir.values import (
+    FALSE,
     Const,
     Load,
+    Tensor,
     Value,
+    all_of,
     apply,
     at_least,
     below,
@@ -73,8 +80,9 @@ class Attention(Template):
         )
         ends = VECTORS * TRANSPOSING_CYCLES * (points(found.dot.axes) + points(found.features))
         panels = points(found.batch) * self.panels.typical
+        seen = min(keys, self.band.typical_width(1 / 2) + self.lane.width) if self.band else keys
         for rank, size in enumerate(dict.fromkeys(map(self._slice, KEYS))):
-            cycles = panels * (keys * each_key + ends) * (1 + rank / 50)
+            cycles = panels * (seen * each_key + ends) * (1 + rank / 50)
             yield self.priced({"keys": size}, cycles, tasks=panels)
 
     def blocks(self, tile: TileChoices) -> Index:
@@ -87,6 +95,10 @@ class Attention(Template):
     def found(self) -> attention.Attention:
         assert self.anatomy.attention is not None
         return self.anatomy.attention
+
+    @derived
+    def band(self) -> Band | None:
+        return find_band(self.found)
 
     @derived
     def lane(self) -> Lane:
@@ -127,14 +139,17 @@ class Attention(Template):
     @derived
     def _scoring(self) -> list[Value]:
         found, (dot,) = self.found, self.found.dot.results
-        given = Substitution({dot: scratch("scores", dot.dtype, 1)[found.queries[-1]]})
-        return [given(value) for value in (found.score, found.counted, found.applied)]
+        given = Substitution({dot: scratch("scores", dot.dtype, 1)[flatten(found.queries[-1:])]})
+        return [
+            given(value) for value in ((self.band or found).score, found.counted, found.applied)
+        ]
 
 
 class _Writer:
     def __init__(self, code: SimdCode, template: Attention, keys: int) -> None:
         self.code, self.template, self.found = code, template, template.found
         self.lane, self.width, self.keys = template.lane, VECTORS * template.lane.width, keys
+        self.band = template.band
         self.panel = Axis.fresh(template.panels_in_a_task)
         self.queries = template.panels_in_a_task * self.width
         self.depth = in_memory_order(self.found.dot.axes, largest(loads_in([self.found.key])))
@@ -149,17 +164,20 @@ class _Writer:
         code, found, device = self.code, self.found, self.template.device
         task = Axis.fresh(self.template.panels.ceil_div(self.template.panels_in_a_task))
         part = Axis.fresh(found.output.length.ceil_div(self.keys))
-        start = task.index * self.queries
-        end = least(volume(found.queries), start + self.queries)
-        queries = Span(found.queries, start, self.queries, end)
         depth = Span.of(self.depth, Index.of(0), points(self.depth))
         features = Span(found.features, Index.of(0), self.features, volume(found.features))
-        keys = Span(found.output.axes, part.index * self.keys, self.keys, found.output.stop)
         with code.each((*found.batch, task)):
+            start = self._in_balanced_order(task) * self.queries
+            end = least(volume(found.queries), start + self.queries)
+            queries = Span(found.queries, start, self.queries, end)
             operand = RightOperand(found.query, depth.axes, found.queries, "float32", device)
             query = operand.stage(code, depth, queries)
             self._start()
-            with code.loop(part, found.output.stop.ceil_div(self.keys)):
+            first, stop = self._reach(start, end - 1)
+            with code.loop(part, (stop - first).ceil_div(self.keys)):
+                at = part.index * self.keys
+                at = at if first.constant == 0 else code.named(first + at, found.output.length)
+                keys = Span(found.output.axes, at, self.keys, stop)
                 key, value = (
                     LeftOperand(source, rows.axes, columns.axes, "float32", device).stage(
                         code, rows, columns
@@ -169,11 +187,38 @@ class _Writer:
                         (found.value, features, keys),
                     )
                 )
-                with code.loop(self.panel, queries.count.ceil_div(self.width)):
-                    self._compute_scores(key, query, keys, depth)
-                    self._turn_into_weights(queries, keys)
-                    self._add_values(value, keys)
+                for seen, is_interior in self._panels(queries, keys):
+                    self._compute_scores(key, query, seen, depth)
+                    self._turn_into_weights(queries, seen, is_interior)
+                    self._add_values(value, seen)
             self._store(queries)
+
+    def _in_balanced_order(self, task: Axis) -> Index:
+        """Threads take runs of tasks. Under a mask, short ones alternate with long ones."""
+        if self.band is None:
+            return task.index
+        pair, is_second = task.index // 2, task.index % 2
+        return self.code.named(pair + is_second * (task.extent - 1 - pair * 2), task.extent)
+
+    def _reach(self, first: Index, last: Index) -> tuple[Index, Index]:
+        """The start and the stop of the keys for these queries, and those between them."""
+        if self.band is None:
+            return Index.of(0), self.found.output.stop
+        return self.band.reach(first, last)
+
+    def _panels(self, queries: Span, keys: Span) -> Iterator[tuple[Span, Value]]:
+        """Loops over those that see any of `keys`. Gives which, and whether none is masked."""
+        with self.code.loop(self.panel, queries.count.ceil_div(self.width)):
+            if self.band is None:
+                yield keys, FALSE
+                return
+            first = queries.start + self.panel.index * self.width
+            ends = first, least(first + self.width, queries.end) - 1
+            (start, stop), (low, high) = self.band.reach(*ends), self.band.interior(*ends)
+            seen = replace(keys, end=least(stop, keys.end))
+            end = seen.start + seen.count
+            with self.code.when(all_of([below(start, end), at_least(seen.count, 1)])):
+                yield seen, all_of([at_least(seen.start, low), at_least(high, end)])
 
     def _start(self) -> None:
         floor = declared_as("float32", self.found.peak.inits[0])
@@ -194,11 +239,9 @@ class _Writer:
             )
             self.code.assign((self._score(top + i, j), total) for (i, j), total in totals.items())
 
-    def _turn_into_weights(self, queries: Span, keys: Span) -> None:
+    def _turn_into_weights(self, queries: Span, keys: Span, is_interior: Value) -> None:
         code, found, lane = self.code, self.found, Lane.of(self.width)
         within = self.panel.index * self.width + lane
-        query, (dot,) = queries.start + within, found.dot.results
-        exists = below(query, queries.end)
         peak, total = (registers(name, "float32", lane) for name in ("peak", "total"))
         code.assign([(peak, self.peaks[within]), (total, ZERO)])
         masks = {
@@ -206,23 +249,11 @@ class _Writer:
             for m in (found.counted, found.applied)
             if m is not ONE
         }
-        for key in keys.points(code):
-            score = self._score(key, lane.index)
-            given: dict[Node, Node] = {dot: declared_as(dot.dtype, score)}
-            place = placed((found.queries, query), given=given)
-            adjusted = declared_as("float32", place(found.score))
-            with code.where(exists):
-                # A NaN need not win the maximum: it reaches the total through its own weight.
-                code.assign(
-                    [
-                        (score, adjusted),
-                        (peak, apply("max", adjusted, peak)),
-                        *(
-                            (held[score.offset], declared_as("float32", place(m)))
-                            for m, held in masks.items()
-                        ),
-                    ]
-                )
+        if self.band is not None:
+            with code.when(is_interior):
+                self._adjust_scores(self.band.score, masks, peak, queries, keys)
+        with code.when(apply("not", is_interior)):
+            self._adjust_scores(found.score, masks, peak, queries, keys)
         code.evaluate(peak)
         number = Axis.fresh(self.keys)
         with code.loop(number, keys.count):
@@ -238,6 +269,22 @@ class _Writer:
         code.assign(
             [(self.scales[within], scale), (self.peaks[within], peak), (self.totals[within], grown)]
         )
+
+    def _adjust_scores(
+        self, score: Value, masks: Mapping[Value, Tensor], peak: Load, queries: Span, keys: Span
+    ) -> None:
+        """Put `score` in the place of each dot product, raise `peak`, and compute the masks."""
+        code, lane, (dot,) = self.code, Lane.of(self.width), self.found.dot.results
+        query = queries.start + self.panel.index * self.width + lane
+        for key in keys.points(code):
+            held = self._score(key, lane.index)
+            given: dict[Node, Node] = {dot: declared_as(dot.dtype, held)}
+            place = placed((self.found.queries, query), given=given)
+            adjusted = declared_as("float32", place(score))
+            weights = [(t[held.offset], declared_as("float32", place(m))) for m, t in masks.items()]
+            with code.where(below(query, queries.end)):
+                # A NaN need not win the maximum: it reaches the total through its own weight.
+                code.assign([(held, adjusted), (peak, apply("max", adjusted, peak)), *weights])
 
     def _add_values(self, value: Element, keys: Span) -> None:
         rows = self.template.feature_rows

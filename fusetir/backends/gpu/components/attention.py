@@ -1,18 +1,23 @@
 """Attention in one kernel, with the scores never leaving registers: what both kinds share.
 
-Each warp takes 16 queries, and the block goes through the keys a slice at a time. For each slice a
-warp computes scores, raises its running maximum, rescales what it has summed so far, and adds the
-new weights times the values. Four neighbouring lanes share two rows, 8 apart, and take turns along
-them: the layout of the tensor cores' results.
+Each warp takes 16 or 32 queries, and the block goes through the keys a slice at a time. For each
+slice a warp computes scores, raises its running maximum, rescales what it has summed so far, and
+adds the new weights times the values. Four neighbouring lanes share every eighth row, and take
+turns along them: the layout of the tensor cores' results.
+
+Under a mask of positions, the block takes only the slices that some of its queries can see.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 from fusetir.analysis.accesses import points
 from fusetir.analysis.attention import ONE, Attention
+from fusetir.analysis.bands import Band, find_band, with_positions_outermost
 from fusetir.backends.gpu.components.slices import ROW_LANES, result_layout
 from fusetir.backends.gpu.counting import VectorWork, work_of_stores
 from fusetir.backends.gpu.machine import Work
@@ -20,20 +25,39 @@ from fusetir.backends.gpu.template import Grid, Template
 from fusetir.backends.template import TileChoices
 from fusetir.codegen.code import Code
 from fusetir.codegen.dialect import CUDA_WARP
-from fusetir.codegen.layouts import Layout, Span, Tiling, across
+from fusetir.codegen.layouts import Layout, Span, across
 from fusetir.codegen.tiles import write_tile
 from fusetir.ir.dtypes import is_narrow
-from fusetir.ir.index import Axis, Index
-from fusetir.ir.node import Substitution, derived
+from fusetir.ir.index import Axis, Index, unflatten, volume
+from fusetir.ir.node import Substitution, derived, walk
 from fusetir.ir.reductions import Operator
-from fusetir.ir.values import Accuracy, Const, Load, Value, apply, at_least, declared_as, loads_in
+from fusetir.ir.safety import divides_integers
+from fusetir.ir.values import (
+    FALSE,
+    Accuracy,
+    Const,
+    FromIndex,
+    Load,
+    Value,
+    all_of,
+    apply,
+    at_least,
+    declared_as,
+    least,
+    loads_in,
+)
 from fusetir.report import Reason
 
 WARP_QUERIES = 16
+"""The fewest."""
 FEATURE_STEP = 16
 """Features are padded to a multiple of this."""
 SOFTMAX_INSTRUCTIONS = 6
 """For each score: the maximum, the subtraction, the exponential and the sum."""
+MOST_IN_SECTION = 16
+"""Heads whose blocks run together. The second-level cache holds 16 with 4,096 keys of 128."""
+ZERO = Const(0, "float32")
+HEAD_TOO_LARGE = Reason("head-too-large", "a head does not fit a warp's registers")
 
 
 class AttentionTemplate(Template):
@@ -50,35 +74,57 @@ class AttentionTemplate(Template):
         return None
 
     def blocks(self, tile: TileChoices) -> Index:
-        return self.tiling(tile).blocks
+        return volume(self.found.batch) * self._tiles(tile)
 
-    def tiling(self, tile: TileChoices) -> Tiling:
-        return Tiling(self.found.batch, ((self.found.queries, tile["queries"]),))
+    def place(self, code: Code, block: Axis, tile: TileChoices) -> tuple[dict[Axis, Index], Span]:
+        """The block's point of the batch, and its queries.
 
-    @property
+        Under a mask, the batch goes in sections, and in each the longest blocks start first.
+        """
+        batch, most = volume(self.found.batch), MOST_IN_SECTION if self.band else 1
+        size = next(n for n in range(most, 0, -1) if batch.exact_div(n) is not None)
+        counts = batch // size, self._tiles(tile), Index.of(size)
+        section, number, member = unflatten(block.index, list(map(Axis.fresh, counts))).values()
+        if self.band and self.band.typical_width(0) <= self.band.typical_width(1):
+            number = counts[1] - 1 - number
+        point = unflatten(_named(code, section * size + member, batch), self.found.batch)
+        at_batch = {axis: _named(code, index, axis.extent) for axis, index in point.items()}
+        return at_batch, Span(self.found.queries, _named(code, number, counts[1]) * tile["queries"])
+
+    @derived
     def found(self) -> Attention:
         assert self.anatomy.attention is not None
-        return self.anatomy.attention
+        return with_positions_outermost(self.anatomy.attention)
+
+    @derived
+    def band(self) -> Band | None:
+        return find_band(self.found)
 
     @property
     def on_tensor_cores(self) -> bool:
         return self.found.halves is not None and self.device.has_tensor_cores
 
-    def work(self, keys: int, each_slice: Work) -> Work:
+    def work(self, keys: int, each_slice: Work, warp_queries: int = WARP_QUERIES) -> Work:
         """Of one thread, given what it does in each slice to fetch and multiply."""
-        found, share = self.found, WARP_QUERIES / CUDA_WARP
-        outputs = padded(found.features) * share
+        found, share = self.found, warp_queries / CUDA_WARP
+        outputs, length = padded(found.features) * share, found.output.length.typical
         rescaling = Work(outputs + keys * share * SOFTMAX_INSTRUCTIONS, exchanges=4)
         turn = each_slice.plus(rescaling).plus(Work(waits=bool(self._scoring.loaded)))
         turn = turn.plus(self._scoring.work(ROW_LANES), keys * share / 2)
         storing = work_of_stores(self.kernel.stores, found.queries + found.features, 2)
         once = Work(waits=1).plus(storing.work(ROW_LANES), outputs / 2)
-        return once.plus(turn, -(-found.output.length.typical // keys))
+        if self.band is not None:
+            # The slice at the edge is computed whole.
+            length = min(length, self.band.typical_width(1 / 2) + keys // 2)
+        return once.plus(turn, -(-length // keys))
+
+    def _tiles(self, tile: TileChoices) -> Index:
+        return volume(self.found.queries).ceil_div(tile["queries"])
 
     @derived
     def _scoring(self) -> VectorWork:
         found = self.found
-        values = [found.score, found.counted, found.applied]
+        values = [(self.band or found).score, found.counted, found.applied]
         return VectorWork(values, found.queries + found.output.axes, 2)
 
 
@@ -88,6 +134,13 @@ def padded(features: Sequence[Axis]) -> int:
 
 def shuffled(register: Value, distance: Value) -> Value:
     return apply("shuffle", register, distance, dtype="float32")
+
+
+class Turns(NamedTuple):
+    """The slices of keys that a block takes, one at each step."""
+
+    first: Index
+    count: Index
 
 
 class AttentionWriter:
@@ -102,40 +155,57 @@ class AttentionWriter:
         feature_lanes: int,
     ) -> None:
         self.code, self.grid, self.kernel = code, grid, template.kernel
-        self.found, self.keys = template.found, tile["keys"]
-        self.at_batch, (self.queries,) = template.tiling(tile).at(grid.block)
-        self.key_limit = Substitution(self.at_batch)(self.found.output.limit)
+        self.found, self.band, self.keys = template.found, template.band, tile["keys"]
+        self.at_batch, self.queries = template.place(code, grid.block, tile)
+        self.key_stop = Substitution(self.at_batch)(self.found.output.stop)
+        self.has_whole_slices = self.key_stop.exact_div(self.keys) is not None
+        self.slices = self.found.output.length.ceil_div(self.keys)
+        first = Index.of(self.queries.start)
+        self.ends = first, least(first + tile["queries"], volume(self.found.queries)) - 1
+        """The block's first and last query."""
 
-        self.row = Axis.fresh(2)
-        self.score_layout = self._layout(self.keys, 2)
-        self.output_layout = self._layout(padded(self.found.features), feature_lanes)
+        rows = tile["queries"] * ROW_LANES // points([grid.x, grid.y])
+        self.row = Axis.fresh(rows)
+        self.score_layout = self.layout(self.keys, 2)
+        self.output_layout = self.layout(padded(self.found.features), feature_lanes)
         self.scores = self.score_layout.allocate(code, "score", "float32")
         self.outputs = self.output_layout.allocate(code, "output", "float32")
-        self.peak, self.total = (code.array(n, "float32", 2)[self.row] for n in ("peak", "total"))
+        self.peak, self.total = map(self._for_each_row, ("peak", "total"))
 
-    def start(self) -> None:
+    def start(self, turns: Turns) -> None:
+        """Fetch the queries, and prepare for the first slice."""
         raise NotImplementedError
 
-    def compute_scores(self, turn: Index) -> None:
-        """Add the dot products for slice `turn` to `scores`."""
+    def compute_scores(self, turns: Turns, step: Index) -> None:
+        """Add the dot products for the step's slice to `scores`."""
         raise NotImplementedError
 
-    def add_values(self, turn: Index) -> None:
+    def add_values(self, step: Index) -> None:
         """Add `scores`, which now hold weights, times the slice's values to `outputs`."""
         raise NotImplementedError
 
     def write(self) -> None:
-        zero = Const(0, "float32")
-        self.start()
+        code, place = self.code, Substitution(self.at_batch)
+        reach = interior = Index.of(0), self.found.output.stop
+        if self.band is not None:
+            reach, interior = self.band.reach(*self.ends), self.band.interior(*self.ends)
+        start, stop, low, high = map(place, reach + interior)
+        turns = Turns(start // self.keys, stop.ceil_div(self.keys) - start // self.keys)
+        for bound in *turns, low, high:
+            code.evaluate(bound)
         self.fill(self.peak, self.found.peak.inits[0])
-        self.fill(self.total, zero)
-        self.fill(self.outputs, zero)
-        turn = Axis.fresh(self.found.output.length.ceil_div(self.keys))
-        with self.code.loop(turn, self.key_limit.ceil_div(self.keys)):
-            self.fill(self.scores, zero)
-            self.compute_scores(turn.index)
-            self._turn_into_weights(self._adjust_scores(turn.index))
-            self.add_values(turn.index)
+        self.fill(self.total, ZERO)
+        self.fill(self.outputs, ZERO)
+        with code.when(at_least(turns.count, 1)):
+            self.start(turns)
+        step = Axis.fresh(self.slices)
+        with code.loop(step, turns.count):
+            turn = self.turn_at(turns, step.index)
+            self.fill(self.scores, ZERO)
+            self.compute_scores(turns, step.index)
+            is_within = at_least(turn * self.keys, low), at_least(high, (turn + 1) * self.keys)
+            self._turn_into_weights(self._adjust_scores(turn, all_of(is_within)))
+            self.add_values(step.index)
         self._across_row("add", self.total)
         self._store()
 
@@ -145,33 +215,53 @@ class AttentionWriter:
         with self.code.unrolled(*axes):
             self.code.assign([(registers, value)])
 
-    def keys_of(self, turn: Index) -> Span:
-        return Span(self.found.output.axes, turn * self.keys, self.key_limit)
+    def turn_at(self, turns: Turns, step: Index) -> Index:
+        return _named(self.code, turns.first + step, self.slices)
 
-    def _layout(self, columns: int, lanes: int) -> Layout:
+    def keys_of(self, turn: Index) -> Span:
+        return Span(self.found.output.axes, turn * self.keys, self.key_stop)
+
+    def layout(self, columns: int, lanes: int) -> Layout:
         warps = across(self.grid.y), across()
         return result_layout(self.grid, warps, self.row, columns, lanes)
 
-    def _adjust_scores(self, turn: Index) -> dict[Value, Load]:
+    def _for_each_row(self, name: str) -> Load:
+        return self.code.array(name, "float32", points([self.row]))[self.row]
+
+    def _adjust_scores(self, turn: Index, is_interior: Value) -> dict[Value, Load]:
         """Scale and mask each dot product, and return where the masks of the weights are.
 
-        A key that does not exist scores minus infinity.
+        A key that does not exist scores minus infinity. An interior slice has no such key, and none
+        that is hidden by its position.
         """
-        found, (dot,) = self.found, self.found.dot.results
-        masks = {mask: 0.0 for mask in (found.counted, found.applied) if mask is not ONE}
-        held: dict[Value, Load] = {}
-        for value, absent in ({found.score: -math.inf} | masks).items():
-            held[value] = self.score_layout.allocate(self.code, "adjusted", "float32")
-            self.fill(held[value], Const(absent, "float32"))
+        code, found, (dot,) = self.code, self.found, self.found.dot.results
+        masks = [mask for mask in dict.fromkeys((found.counted, found.applied)) if mask is not ONE]
+        score, *held = (
+            self.score_layout.allocate(code, "adjusted", "float32") for _ in [0, *masks]
+        )
         tile, place = self.score_layout.over((self.queries, self.keys_of(turn)), self.at_batch)
         known = Substitution({dot: declared_as(dot.dtype, self.scores)})
-        write_tile(self.code, tile, [(at, place(known(value))) for value, at in held.items()])
-        self.fill(self.scores, held[found.score])
-        return held
+        at_edge, within = (
+            [(at, place(known(value))) for at, value in zip([score, *held], values, strict=True)]
+            for values in ([found.score, *masks], [(self.band or found).score, *masks])
+        )
+        needs_guards = _may_fault([value for _, value in within])
+        if needs_guards and self.band is None:
+            is_interior = FALSE
+        for condition, assignments, is_guarded in (
+            (is_interior, within, needs_guards),
+            (apply("not", is_interior), at_edge, True),
+        ):
+            with code.when(condition):
+                for at, _ in assignments if is_guarded else ():
+                    self.fill(at, Const(-math.inf, "float32") if at is score else ZERO)
+                write_tile(code, tile if is_guarded else replace(tile, limits=()), assignments)
+        self.fill(self.scores, score)
+        return dict(zip(masks, held, strict=True))
 
     def _turn_into_weights(self, masks: Mapping[Value, Load]) -> None:
         code = self.code
-        old, scale = (code.array(name, "float32", 2)[self.row] for name in ("old_peak", "scale"))
+        old, scale = map(self._for_each_row, ("old_peak", "scale"))
         self.fill(old, self.peak)
         # A NaN need not win the maximum: it reaches the total through its own weight.
         with code.unrolled(*self.score_layout.registers):
@@ -198,10 +288,31 @@ class AttentionWriter:
     def _store(self) -> None:
         found = self.found
         # With no keys at all the sum is empty, and so 0; with all of them masked it is 0 / 0.
-        has_keys = at_least(self.key_limit, 1)
+        has_keys = at_least(self.key_stop, 1)
         output = apply("select", has_keys, apply("div", self.outputs, self.total), self.outputs)
         pairs = (found.output, output), (found.peak, self.peak), (found.total, self.total)
         known = {r.results[0]: declared_as(r.results[0].dtype, value) for r, value in pairs}
         stores = self.kernel.mapped(Substitution(known)).stores
+        outputs = [store for store in stores if found.features[0] in store.axes]
         spans = self.queries, Span(found.features)
-        self.output_layout.store(self.code, stores, spans, self.at_batch)
+        self.output_layout.store(self.code, outputs, spans, self.at_batch)
+        # Of the lanes that share a row, the first stores its statistics.
+        statistics = [store for store in stores if store not in outputs]
+        spans = self.queries, Span(())
+        self.layout(ROW_LANES, 1).store(self.code, statistics, spans, self.at_batch)
+
+
+def _named(code: Code, index: Index, extent: Index) -> Index:
+    """A count of blocks or slices that is known to be within `extent`, in a form that says so."""
+    if index.constant is not None:
+        return index
+    axis, held = Axis.fresh(extent), code.array("position", "int32", 1)[0]
+    code.assign([(held, FromIndex(index, "int32"))])
+    code.known[axis] = code.evaluate(held)
+    return axis.index
+
+
+def _may_fault(values: Sequence[Value]) -> bool:
+    """At a query or a key that does not exist."""
+    in_memory = (load for load in loads_in(values) if load.tensor.scope != "local")
+    return any(in_memory) or any(map(divides_integers, walk(values)))

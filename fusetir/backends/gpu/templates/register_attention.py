@@ -10,9 +10,11 @@ from collections.abc import Iterator, Sequence
 
 from fusetir.analysis.products import depth_axes
 from fusetir.backends.gpu.components.attention import (
+    HEAD_TOO_LARGE,
     WARP_QUERIES,
     AttentionTemplate,
     AttentionWriter,
+    Turns,
     padded,
     shuffled,
 )
@@ -35,7 +37,7 @@ from fusetir.report import Reason
 
 RUN = 4
 """Features in one read. A line has one run to spare, so that neighbouring lines differ in bank."""
-TILES = (4, 32), (2, 16)
+TILES = (4, 32), (2, 16), (1, 16)
 """Warps, and keys in a slice."""
 MOST_SLICE = 32 * 64
 """Elements in a slice of keys or of values. More would not leave registers for the scores."""
@@ -43,6 +45,12 @@ MOST_SLICE = 32 * 64
 
 class RegisterAttention(AttentionTemplate):
     name = "attention"
+
+    def why_not(self) -> Reason | None:
+        if (reason := super().why_not()) is not None:
+            return reason
+        sizes = padded(self.found.dot.axes), padded(self.found.features)
+        return HEAD_TOO_LARGE if max(sizes) * min(keys for _, keys in TILES) > MOST_SLICE else None
 
     def why_outclassed(self) -> Reason | None:
         return TENSOR_CORES_ARE_FASTER if self.on_tensor_cores else None
@@ -104,13 +112,13 @@ class _Writer(AttentionWriter):
         self.key = _Lines(self, found.key, head, self.keys)
         self.value = _Lines(self, found.value, found.features, self.keys)
 
-    def start(self) -> None:
+    def start(self, turns: Turns) -> None:
         self.query.fill(self.queries)
 
-    def compute_scores(self, turn: Index) -> None:
+    def compute_scores(self, turns: Turns, step: Index) -> None:
         code, (own_query, own_key) = self.code, self.score_layout.position
         for lines in self.key, self.value:
-            lines.fill(self.keys_of(turn))
+            lines.fill(self.keys_of(self.turn_at(turns, step)))
         code.barrier()
         run, lane = Axis.fresh(self.key.width // RUN), Axis.fresh(RUN)
         feature = flatten((run, lane))
@@ -123,7 +131,7 @@ class _Writer(AttentionWriter):
                         [(self.scores, apply("add", self.scores, apply("mul", query, key)))]
                     )
 
-    def add_values(self, turn: Index) -> None:
+    def add_values(self, step: Index) -> None:
         code, distance = self.code, Axis.fresh(ROW_LANES)
         weight = code.array("weight", "float32", 2)[self.row]
         sides = (FromIndex(i, "int32") for i in (self.grid.x.index % ROW_LANES, distance.index))
