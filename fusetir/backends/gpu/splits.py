@@ -35,6 +35,8 @@ SHORTEST_PRODUCT_PART = 128
 """Terms below which a tile spends more on storing its part than on computing it."""
 SHORTEST_ATTENTION_PART = 512
 """Keys that one block takes about as long over as a second launch would."""
+SHORTEST_DECODING = 256
+"""The same for a block that has few queries, and so few warps to hide its waits."""
 SHORTEST_DECODING_PART = 64
 """One slice of keys."""
 PART_ALIGNMENT = 32
@@ -143,8 +145,10 @@ def _most_parts(anatomy: Anatomy, blocks: int) -> int:
         # With many queries the cache is at most as long as they are; with few it may be any length.
         is_open = length.constant is None and length.typical >= TYPICAL_SIZE
         is_open &= volume(found.queries).bounds[1] < math.inf
-        shortest = SHORTEST_DECODING_PART if _is_decoding(anatomy) else SHORTEST_ATTENTION_PART
-        return (OPEN_KEYS if is_open else length.typical) // shortest
+        keys = OPEN_KEYS if is_open else length.typical
+        if not _is_decoding(anatomy):
+            return keys // SHORTEST_ATTENTION_PART
+        return keys // SHORTEST_DECODING_PART if keys >= SHORTEST_DECODING else 1
     if anatomy.product is not None:
         return length.typical // SHORTEST_PRODUCT_PART if length.typical >= SHORTEST_PRODUCT else 1
     if anatomy.main_load is None or anatomy.is_windowed:

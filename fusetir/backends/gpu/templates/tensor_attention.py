@@ -143,7 +143,7 @@ class TensorAttention(AttentionTemplate):
         fetching = VectorWork([self.query], found.queries + self.operands[0].depth_axes, 2)
         once = Work().plus(fetching.work(ROW_LANES).plus(Work(3)), height * head / 2 / CUDA_WARP)
         return self.priced(
-            {"queries": warps * height, "warps": warps, "keys": keys},
+            {"queries": warps * height, "keys": keys},
             (CUDA_WARP, warps),
             self.work(keys, turn, height).plus(once),
             live_registers=self._live_registers(warps, height, keys),
