@@ -26,7 +26,7 @@ def in_turn(conditions: Sequence[Value]) -> Value:
     return result
 
 
-def may_fault(values: Iterable[Value], given: Value | None = None) -> bool:
+def may_fault(values: Iterable[Node], given: Value | None = None) -> bool:
     """Whether evaluating `values` might fault even if evaluating `given` did not."""
     evaluated = set(walk([given] if given else [], unconditional))
     return any(

@@ -11,7 +11,7 @@ from fusetir.ir.values import Load
 
 def determined_by(indices: Iterable[Index]) -> frozenset[Node]:
     """The axes whose values follow from the values of `indices`."""
-    return free_in(filter(is_one_to_one, indices))
+    return free_in(index for index in indices if is_one_to_one(index))
 
 
 def tells_apart(indices: Iterable[Index], axes: Iterable[Axis]) -> bool:

@@ -132,40 +132,40 @@ class _Scatter:
         """The first update with each key takes in the others, and whole chunks of them at once."""
         start, count = self.update.index, self.update.extent
         is_first = self._differs(ordered, start - 1)
-        end = element_of("end", [*self.rows, self.update], POSITION)
-        found = count_leading(
-            lambda other: apply("le", at(ordered.key, other), ordered.key),
-            Index.of(0),
-            count.constant,
-            count,
-        )
-        stages = [Kernel((Store((*self.rows, self.update), end, found, is_first),))]
-        stop, total = clamped(end, count + 1), self._place(ordered.key)
-        gap_start, gap = stop, Index.of(0)
+        ends = self._ends(ordered, is_first)
+        stores, stop = [ends], clamped(ends.target, count + 1)
+        total: Value = self._place(ordered.key)
+        step = Axis.fresh(count)
+        position, singles = start + step, stop - start
         operator = as_operator(self.value, self.target)
         if operator is not None and count.bounds[1] > MOST_UNCHUNKED:
-            name, term = operator
             length = OPEN_CHUNK if count.constant is None else _near_root(count.constant)
-            chunk = Axis.fresh(count // length)
-            partial = element_of("partial", self._axes(chunk), self.target.dtype, widened=True)
-            stages.append(self._chunks(ordered, partial, chunk, length, name, term))
+            chunk, each = (Axis.fresh(count // length) for _ in range(2))
+            stores.append(self._chunks(ordered, chunk, length, *operator))
             first = start.ceil_div(length)
-            whole = Index.of(apply("max", position_of(stop // length - first), Const(0, POSITION)))
-            each = Axis.fresh(chunk.extent)
-            taken = Substitution({chunk: first + each})(partial)
-            total = _in_order(total, each, whole, lambda t: _combined(name, t, taken))
-            gap_start, gap = first * length, whole * length
-        step = Axis.fresh(count)
-        skipped = apply("select", below(start + step, gap_start), position_of(0), position_of(gap))
-        origin = self._origin(ordered, start + step + (skipped if gap.terms else 0))
-        total = _in_order(total, step, stop - start - gap, lambda t: self._updated(t, origin))
-        return [*stages, self._stage(ordered.key, total, is_first)]
+            whole = Index.of(apply("max", position_of(stop // length - first), position_of(0)))
+            partial = Substitution({chunk: first + each})(stores[-1].target)
+            total = _in_order(total, each, whole, lambda t: _combined(operator[0], t, partial))
+            is_past = at_least(position, first * length)
+            position += apply("select", is_past, position_of(whole * length), position_of(0))
+            singles -= whole * length
+        origin = self._origin(ordered, position)
+        total = _in_order(total, step, singles, lambda t: self._updated(t, origin))
+        return [*(Kernel((store,)) for store in stores), self._stage(ordered.key, total, is_first)]
 
-    def _chunks(
-        self, ordered: Sorted, partial: Load, chunk: Axis, length: int, name: str, term: Value
-    ) -> Kernel:
+    def _ends(self, ordered: Sorted, is_first: Value) -> Store:
+        """For the first of the sorted updates with each key, where the next key starts."""
+        axes, count = (*self.rows, self.update), self.update.extent
+
+        def is_not_later(other: Index) -> Value:
+            return apply("le", at(ordered.key, other), ordered.key)
+
+        found = count_leading(is_not_later, Index.of(0), count.constant, count)
+        return Store(axes, element_of("end", axes, POSITION), found, is_first)
+
+    def _chunks(self, ordered: Sorted, chunk: Axis, length: int, name: str, term: Value) -> Store:
         """The total of each chunk of sorted updates that all have one key."""
-        start, step = chunk.index * length, Axis.fresh(length - 1)
+        axes, start, step = self._axes(chunk), chunk.index * length, Axis.fresh(length - 1)
         first, last = (at(ordered.key, start + n) for n in (0, length - 1))
         head, rest = (
             self._at_update(self._origin(ordered, position), term)
@@ -173,7 +173,9 @@ class _Scatter:
         )
         total = _in_order(head, step, step.extent, lambda t: _combined(name, t, rest))
         is_uniform = apply("and", apply("eq", first, last), self._is_made(first))
-        return Kernel((Store(self._axes(chunk), partial, total, is_uniform),))
+        return Store(
+            axes, element_of("partial", axes, total.dtype, widened=True), total, is_uniform
+        )
 
     def _stage(self, key: Value, value: Value, is_responsible: Value) -> Kernel:
         condition = in_turn([self._is_made(key), is_responsible])

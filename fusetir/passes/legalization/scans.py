@@ -46,9 +46,11 @@ def _is_scan(expr: Any) -> bool:
 class _Legalizer(relax.PyExprMutator):
     def visit_call_(self, call: Any) -> Any:
         call = self.visit_expr_post_order(call)
-        if not _is_scan(call) or graph.shape_in(graph.type_of(call.args[0])) is None:
+        if not _is_scan(call):
             return call
         name, dtype = call.op.name, graph.dtype_in(graph.type_of(call))
+        if not dtype or graph.shape_in(graph.type_of(call.args[0])) is None:
+            return call
         compute = partial(_scan, name, call.attrs.axis, bool(call.attrs.exclusive), dtype)
         hint = name.removeprefix("relax.")
         return self.builder_.call_te(compute, call.args[0], primfunc_name_hint=hint)

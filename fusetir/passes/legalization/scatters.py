@@ -126,7 +126,7 @@ def _wrapped(index: Any, extent: Any) -> Any:
 
 def _unravelled(position: Any, shape: Sequence[Any]) -> list[Any]:
     """The first coordinate keeps the sign, so a negative position counts from the end."""
-    inner = []
+    inner: list[Any] = []
     for extent in reversed(shape[1:]):
         extent = cast(extent, dtype_of(position))
         position, inner = position // extent, [position % extent, *inner]
