@@ -20,7 +20,6 @@ from fusetir.ir.reductions import Operator, Recurrence, Reduction, State
 from fusetir.ir.safety import branch, in_turn
 from fusetir.ir.values import (
     FALSE,
-    Const,
     FromIndex,
     Load,
     Value,
