@@ -52,7 +52,7 @@ NOT_AS_STOCK = {
 }
 """With these the pass is meant to differ from stock, even where stock's values are right."""
 NOT_AS_STOCK_AT_LEVEL_0 = {"tuple_parameters", "dead_call"}
-TILED = {"attention", "contraction"}
+TILED = {"stream", "attention", "contraction"}
 """The templates that have a form for tensor cores."""
 MOST_INTERPRETED_ELEMENTS = 20_000
 """Oclgrind takes seconds for this many."""

@@ -316,5 +316,6 @@ class Code(Expressions):
         with self._scope() as body:
             var = self.variable(axis, "i")
             yield
-        if body and axis.extent.constant != 0:
+        # TVM would drop the arrays that only a loop of no turns uses, and then miss them.
+        if body and not any(end is Index.of(0) for end in (axis.extent, stop)):
             self.emit(tirx.For(var, tirx.IntImm(dtype, 0), extent, kind, sequence_of(body)))

@@ -34,6 +34,14 @@ def attention_in_numpy(k, q, v):
     return softmax(q @ k.T, -1) @ v
 
 
+def quantised(codes, x):
+    return op.linear(x, op.astype(codes, x.ty.dtype.dtype))
+
+
+def quantised_in_numpy(codes, x):
+    return x @ codes.T
+
+
 # The arguments of each are in the order in which its fused function takes them.
 KERNELS = {
     "map": (op.exp, np.exp, (9001,)),
@@ -52,6 +60,8 @@ KERNELS = {
         lambda x, w: conv(x, w, pad=1),
         *(half(1, 16, 6, 7), half(8, 16, 3, 3)),
     ),
+    "tensor-stream": (quantised, quantised_in_numpy, ((16, 200), "int8"), half(2, 200)),
+    "stream": (quantised, quantised_in_numpy, ((8, 40), "int8"), (2, 40)),
     "split-product": (op.matmul, np.matmul, half(5, 1024), half(1024, 8)),
     "attention": (attention, attention_in_numpy, (40, 8), (20, 8), (40, 8)),
     "tensor-attention": (attention, attention_in_numpy, half(70, 8), half(20, 8), half(70, 8)),
@@ -111,6 +121,8 @@ def test_every_template_has_candidates_or_a_coded_reason():
         "attention": "not-attention",
         "tensor-contraction": "not-a-product",
         "contraction": "not-a-product",
+        "tensor-stream": "not-a-product",
+        "stream": "not-a-product",
         "transpose": "not-a-map",
         "map": "not-a-window",
         "column": "reduces-contiguous-axis",

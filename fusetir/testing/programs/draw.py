@@ -16,6 +16,7 @@ from fusetir.testing.programs.operators import (
 )
 from fusetir.testing.programs.operators.attention import Attention
 from fusetir.testing.programs.operators.callee import Callee
+from fusetir.testing.programs.operators.quantised import QuantisedLinear
 from fusetir.testing.programs.prim_func import BODIES, SIZINGS, Style
 from fusetir.testing.programs.program import MISFITS, TRAITS, Input, Node, Program
 from fusetir.testing.programs.rules import (
@@ -61,6 +62,7 @@ GRAPH_OPERATORS: Weights = {
 LAYER_OPERATORS: Weights = {
     windows.Matmul: 4,
     Attention: 4,
+    QuantisedLinear: 3,
     windows.Conv: 3,
     elementwise.Unary: 2,
     elementwise.Binary: 3,

@@ -11,6 +11,7 @@ from fusetir.testing.programs.operators import (
     elementwise,
     movement,
     norms,
+    quantised,
     reductions,
     windows,
 )
@@ -18,7 +19,18 @@ from fusetir.testing.programs.prim_func import Style
 from fusetir.testing.programs.program import Input, Node, Program
 from fusetir.testing.programs.tensors import Symbol, Tensor
 
-_FAMILIES = attention, callee, control, delicate, elementwise, movement, norms, reductions, windows
+_FAMILIES = (
+    attention,
+    callee,
+    control,
+    delicate,
+    elementwise,
+    movement,
+    norms,
+    quantised,
+    reductions,
+    windows,
+)
 _RECORDS: dict[str, Any] = {
     record.__name__: record
     for record in (

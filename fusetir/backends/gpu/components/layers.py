@@ -72,8 +72,12 @@ class StreamTemplate(Template):
         layer = self.layer
         if any(isinstance(node, Choose) for node in walk(layer.weights)):
             return Reason("conditional-weights", "its weights are loaded under a condition")
-        is_large = sum(map(bytes_touched, loads_in(layer.weights))) > FIRST_LEVEL_BYTES
-        if not layer.is_quantised and not (is_large and points(layer.rows) <= self.most_rows):
+        if layer.is_quantised:
+            return None
+        if not layer.rows:
+            return Reason("one-row", "one row times plain weights is a reduction like any other")
+        is_small = sum(map(bytes_touched, loads_in(layer.weights))) <= FIRST_LEVEL_BYTES
+        if is_small or points(layer.rows) > self.most_rows:
             return Reason("weights-reused", "its weights are few, or each is used many times")
         return None
 

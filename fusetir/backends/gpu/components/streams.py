@@ -80,13 +80,10 @@ class Stream:
         self.run, self.term = Axis.fresh(depth.extent.ceil_div(run)), Axis.fresh(run)
         point = unflatten(flatten((self.group, self.column)), axes)
         self.place = Substitution(point | {depth: flatten((self.run, self.term))})
-        varying = {*axes, depth}
-        self.fetches = [self._fetch(self.place(load)) for load in _leaves(weights, varying)]
-
-    @derived
-    def moving(self) -> list[_Fetch]:
-        """Those that change from run to run. A scale for each channel does not."""
-        return [each for each in self.fetches if self.run in each.source.free]
+        found = {load: self._fetch(self.place(load)) for load in _leaves(weights, {*axes, depth})}
+        self.fetches = list(found.values())
+        self.moving = [fetch for load, fetch in found.items() if depth in load.free]
+        """Those that change along the sum. A scale for each channel does not."""
 
     @property
     def registers(self) -> int:

@@ -50,8 +50,6 @@ class RegisterStream(StreamTemplate):
         layer = self.layer
         if self.device.has_tensor_cores and half_operands(layer.activation, *layer.weights):
             return TENSOR_CORES_ARE_FASTER
-        if not layer.is_quantised and not layer.rows:
-            return Reason("one-row", "one row of plain weights is a reduction like any other")
         return None
 
     def candidates(self) -> Iterator[Candidate]:
