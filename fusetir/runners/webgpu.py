@@ -71,7 +71,7 @@ class UnderWgpu:
     def _ask(self, action: str, kernel: str, *arguments: Any) -> Any:
         reply = self._child.ask((action, kernel, *arguments), kernel, self._timeout)
         if isinstance(reply, str):
-            raise KernelFault(f"WebGPU refuses to {action} {kernel}: {reply.strip()}")
+            raise KernelFault(f"{kernel} does not {action} under wgpu: {reply.strip()}")
         return reply
 
 
