@@ -108,11 +108,11 @@ class Trial:
         """`optimize`, from the module as it is written. That TVM fails too excuses no exception."""
         if "optimize" in oracles and (whole := self._step("optimize", self._optimize)) is not None:
             self._step("plans", self._check_plans)
-            if self._can_run:
+            if self._can_run_optimized:
                 self._running_step("optimized", self._check_optimized, whole)
             if has_control(self.example.program):
                 self._running_step("optimized_for_the_cpu", self._check_optimized_for_the_cpu)
-        if "verify" in oracles and self._can_run:
+        if "verify" in oracles and self._can_run_optimized:
             self._running_step("verify", self._check_verdict)
 
     @property
@@ -121,8 +121,13 @@ class Trial:
 
     @property
     def _can_run(self) -> bool:
-        """The runners refuse results that no kernel has written, and TVM's cumsum for its race."""
-        return self.features.isdisjoint({"nothing", "cumsum"})
+        """Unless `optimize` legalizes it, cumsum is TVM's own kernel, which has a race."""
+        return self._can_run_optimized and "cumsum" not in self.features
+
+    @property
+    def _can_run_optimized(self) -> bool:
+        """The runners refuse results that no kernel has written."""
+        return "nothing" not in self.features
 
     @cached_property
     def _target(self) -> tvm.target.Target:

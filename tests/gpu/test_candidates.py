@@ -48,6 +48,7 @@ KERNELS = {
     "transpose": (op.permute_dims, np.transpose, half(70, 72)),
     "row": (op.nn.softmax, lambda x: softmax(x, -1), (3, 2500)),
     "column": (lambda x: op.nn.softmax(x, 0), lambda x: softmax(x, 0), (300, 36)),
+    "scan": (lambda x: op.cumsum(x, 1), lambda x: np.cumsum(x, 1), (3, 300)),
     "split-row": (op.max, np.max, (33_001,)),
     "contraction": (op.matmul, np.matmul, (70, 20), (20, 67)),
     "tensor-contraction": (
@@ -123,6 +124,7 @@ def test_every_template_has_candidates_or_a_coded_reason():
         "contraction": "not-a-product",
         "tensor-stream": "not-a-product",
         "stream": "not-a-product",
+        "scan": "no-scan",
         "transpose": "not-a-map",
         "map": "not-a-window",
         "column": "reduces-contiguous-axis",

@@ -9,6 +9,7 @@ from fusetir.testing.programs.operators import (
     control,
     delicate,
     elementwise,
+    irregular,
     movement,
     norms,
     reductions,
@@ -57,6 +58,8 @@ GRAPH_OPERATORS: Weights = {
     windows.ConvTranspose: 1,
     windows.AdaptivePool: 1,
     reductions.CumSum: 1,
+    irregular.ExclusiveSum: 1,
+    irregular.Scatter: 1,
     Callee: 1,
 }
 LAYER_OPERATORS: Weights = {

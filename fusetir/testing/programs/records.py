@@ -9,6 +9,7 @@ from fusetir.testing.programs.operators import (
     control,
     delicate,
     elementwise,
+    irregular,
     movement,
     norms,
     quantised,
@@ -20,16 +21,8 @@ from fusetir.testing.programs.program import Input, Node, Program
 from fusetir.testing.programs.tensors import Symbol, Tensor
 
 _FAMILIES = (
-    attention,
-    callee,
-    control,
-    delicate,
-    elementwise,
-    movement,
-    norms,
-    quantised,
-    reductions,
-    windows,
+    *(attention, callee, control, delicate, elementwise, irregular),
+    *(movement, norms, quantised, reductions, windows),
 )
 _RECORDS: dict[str, Any] = {
     record.__name__: record
