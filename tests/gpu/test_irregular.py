@@ -127,11 +127,10 @@ def over_windows(
     y: T.Buffer((9, 6), "float32"),
 ):
     for e in T.thread_binding(4, thread="blockIdx.y"):
-        for i in range(ends[e], ends[e + 1]):
-            for n in range(6):
-                y[i, n] = T.float32(0)
-                for k in range(128):
-                    y[i, n] = y[i, n] + x[i, k] * w[e, n, k]
+        for i, n in T.grid(ends[e + 1] - ends[e], 6):
+            y[ends[e] + i, n] = T.float32(0)
+            for k in range(128):
+                y[ends[e] + i, n] += x[ends[e] + i, k] * w[e, n, k]
 
 
 @T.prim_func(s_tir=True)
