@@ -78,7 +78,13 @@ class TensorStream(StreamTemplate):
     most_rows = 32
 
     def why_not(self) -> Reason | None:
-        return super().why_not() or (NO_TENSOR_CORES if self._halves is None else None)
+        if (reason := super().why_not()) is not None:
+            return reason
+        if self._halves is None:
+            return NO_TENSOR_CORES
+        if self.anatomy.length < ROW_LANES * self.portion:
+            return Reason("short-sum", "its sum is shorter than what a warp takes at once")
+        return None
 
     def candidates(self) -> Iterator[Candidate]:
         count, wanted = len(self.weights), power_of_two_from(points(self.layer.rows))
