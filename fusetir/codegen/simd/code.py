@@ -13,6 +13,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
+from fusetir.analysis.quantised import find_field
 from fusetir.codegen import bfloat16
 from fusetir.codegen.code import Assignment, Code
 from fusetir.codegen.contraction import with_accumulation_fused
@@ -206,8 +207,8 @@ class SimdCode(Code):
                 return tirx.GE(held, self._for_comparing(zero, width))
             case Op() if has_expansion(node):
                 return self.evaluate(expanded(node))
-            case Op("cast", (source,), "float16" | "bfloat16") if bytes_of(source.dtype) == 1:
-                # Whatever a byte holds, 16 bits hold exactly.
+            case Op("cast", (source,), "float16" | "bfloat16") if _fits_a_byte(source):
+                # It needs no rounding.
                 return self._in_register(cast(self.evaluate(source), "float32"))
             case Load(tensor) if tensor.stored_type in float8.FORMATS:
                 return self._from_float8(self._read(node), node.dtype)
@@ -417,3 +418,7 @@ class SimdCode(Code):
         buffer, at = self._frame.slot(dtype_of(expr))
         self.emit(tirx.BufferStore(buffer, expr, [at]))
         return self._bind(tirx.BufferLoad(buffer, [at]))
+
+
+def _fits_a_byte(value: Value) -> bool:
+    return bytes_of(value.dtype) == 1 or find_field(value) is not None

@@ -20,8 +20,6 @@ CACHED_ACTIVATIONS = 4096
 """In a slice, where each is broadcast from the first-level cache."""
 LONGEST_SLICE = 8192
 """Terms, where vectors run along the depth. Each slice ends by adding up their lanes."""
-SPARE_REGISTERS = 8
-"""For words, scales and masks."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +65,8 @@ class Walk:
 
     @property
     def most_rows(self) -> int:
-        return (self.device.registers - SPARE_REGISTERS) // (self.abreast * self.registers)
+        """Beside its totals, a vector has its words, scales and weights. Masks need two more."""
+        return (self.device.registers - 2) // (self.abreast * self.registers) - 3
 
     @derived
     def run(self) -> int:
