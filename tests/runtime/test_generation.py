@@ -4,8 +4,19 @@ import itertools
 
 import pytest
 
+from fusetir.frontends.models import import_model
+from tests.cpu.support import scheduled
+from tests.gpu.support import templates
+
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
+
+
+def test_a_layer_that_unpacks_in_pytorch_is_one_kernel():
+    from examples.generate import Quantised
+
+    mod = import_model(Quantised(torch.randn(64, 128)), example_inputs=torch.randn(128))
+    assert templates(scheduled(mod)) == ["quantised"]
 
 
 def test_a_quantised_llama_generates_the_tokens_that_pytorch_does():

@@ -63,6 +63,17 @@ def test_compile_times_candidates_and_stays_right(cache):
     assert len(record["seconds"]) > 1
 
 
+def test_only_the_variant_that_the_operands_reach_is_tuned():
+    specs = ("rows", 256), (256, 128), ("rows", 128)
+    fused, _ = Stages(module(op.matmul, *specs[:2]), this_cpu()).fusion
+    (only,) = plan_module(fused, backend_for(this_cpu())).values()
+    steps = range(len(only.variants))
+    for rows, step in (1, 0), (100, steps[-1]):
+        operands = inputs(*specs, rows=rows)
+        assert [n for n in steps if trials.Trial("f", only, n, operands).is_reached] == [step]
+    assert len(steps) > 1
+
+
 def test_a_clear_winner_is_used_from_then_on_and_wherever_the_cache_goes(clock, cache, monkeypatch):
     default, second, *_ = ranking()
     clock[second] = 0.8

@@ -14,8 +14,10 @@ from tvm import s_tir
 
 from fusetir.backends.backend import TemplateBackend
 from fusetir.backends.schedule import Schedule, with_offers, write_function
+from fusetir.ir.index import Index
 from fusetir.ir.kernel import Kernel
-from fusetir.ir.node import deep_recursion
+from fusetir.ir.node import Substitution, deep_recursion
+from fusetir.ir.values import FALSE
 from fusetir.partition.backend import Candidate, Offer
 from fusetir.runners.building import build
 from fusetir.runtime.agreement import TOLERANCES, difference
@@ -48,6 +50,21 @@ class Trial:
         kernel = self.schedule.variants[self.step].step
         assert isinstance(kernel, Kernel)
         return kernel
+
+    @property
+    def is_reached(self) -> bool:
+        """Whether the host may choose this variant for these operands. If not, it has no time."""
+        program, when = self.schedule.program, self.schedule.variants[self.step].when
+        given = dict(zip(program.function.params, self.operands, strict=True))
+        sizes = {
+            size: Index.of(actual)
+            for tensor, buffer in program.buffers.items()
+            if buffer in given
+            for extent, actual in zip(tensor.shape, given[buffer].shape, strict=False)
+            for size in extent.children
+            if extent is Index.of(size)
+        }
+        return when is None or Substitution(sizes)(when.condition) is not FALSE
 
     def run(
         self,

@@ -122,7 +122,7 @@ def _trials(
 def _distinct(trials: Sequence[Trial], backend: TemplateBackend[Any]) -> list[Trial]:
     first: dict[Any, Trial] = {}
     for trial in trials:
-        if len(backend.offer(trial.kernel).candidates) > 1:
+        if trial.is_reached and len(backend.offer(trial.kernel).candidates) > 1:
             first.setdefault(structure_of(trial.kernel), trial)
     return list(first.values())
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -53,7 +52,8 @@ class Decoding:
         each = cycles_of(weights, (self.lane, step, panel), device) / walk.registers + LOOP
         each += self.fields * self.rows * SIMPLE
         if not walk.is_along_depth:
-            each += shared * (1 / walk.run - (not self.is_scaled_late))
+            # Scales are fetched once for a run, and an early one was counted with each word.
+            each += shared / walk.run - (0 if self.is_scaled_late else shared)
         slices = -(-self.sum.word.extent.typical // self.words)
         ending = self.rows * (lanes.bit_length() if walk.is_along_depth else 1 / lanes)
         staging = cycles_of_vector([self.sum.activation], self.sum.depth, lanes, device) / lanes
@@ -114,16 +114,15 @@ class Decoding:
         with code.loop(row), code.loop(field):
             for word in code.vectors(lane, Index.of(self.words)):
                 source = plain[row.index * size + word * self.fields + field]
-                code.assign([(self._activation(dealt, row.index, word, field.index), source)])
+                code.assign([(dealt[self._offset(row.index, word, field.index)], source)])
         return dealt
 
-    def _activation(
-        self, staged: Tensor, row: Index | int, word: Index, field: Index | int
-    ) -> Load:
-        place = (
-            Index.of(field) * self.words + word if self._is_dealt else word * self.fields + field
-        )
-        return staged[place + row * self.words * self.fields]
+    def _offset(self, row: Index | int, word: Index, field: Index | int) -> Index:
+        """Of an activation, once it is staged."""
+        start = Index.of(row) * self.words * self.fields
+        if self._is_dealt:
+            return start + Index.of(field) * self.words + word
+        return start + word * self.fields + field
 
     def _tiles(self, code: SimdCode, columns: Span) -> Iterator[Index]:
         if not self.walk.is_along_depth:
@@ -148,11 +147,11 @@ class Decoding:
                 for field, chain in zip(range(self.fields), itertools.cycle(chains or [totals])):
                     weights = [self._weight(c, start + first, start + word, field) for c in tile]
                     code.assign(
-                        _accumulated(total, self._activation(staged, i, word, field), weights[n])
+                        _accumulated(total, staged[self._offset(i, word, field)], weights[n])
                         for (i, n), total in chain.items()
                     )
             for (i, n), total in totals.items() if chains else ():
-                subtotal = functools.reduce(_add, (chain[i, n] for chain in chains))
+                subtotal = _add(chains[0][i, n], chains[1][i, n]) if chains[1:] else chains[0][i, n]
                 code.assign([_accumulated(total, subtotal, places[n](self._late_scale))])
         return totals
 

@@ -1,4 +1,4 @@
-"""Products with quantised weights, for up to some dozens of rows. No unpacked weight is stored.
+"""Products with quantised weights, for one row or a few. No unpacked weight is stored.
 
     for each task, which is a strip of rows by a block of columns:
         for each product, and each slice of its depth:
@@ -49,25 +49,20 @@ class Quantised(Template):
         return None
 
     def candidates(self) -> Iterator[Candidate]:
-        rows, most = points(self.layer.rows), min(walk.most_rows for walk in self.walks)
-        fewest = -(-rows // most)
+        rows, columns = points(self.layer.rows), points(self.layer.columns)
+        fewest = -(-rows // min(walk.most_rows for walk in self.walks))
+        blocks = max(-(-columns // MOST_COLUMNS), CORES)
         for height in dict.fromkeys(-(-rows // n) for n in range(fewest, fewest + HEIGHTS_PRICED)):
             strips = points(self.layer.batch) * -(-rows // height)
-            blocks = max(-(-points(self.layer.columns) // MOST_COLUMNS), CORES)
             costs = (Decoding(walk, height).cycles() for walk in self.walks)
-            cycles = sum(
-                points(self.layer.columns) * each + blocks * staging for each, staging in costs
-            )
-            cycles += height * points(self.layer.columns) * self._storing
+            cycles = sum(columns * each + blocks * staging for each, staging in costs)
+            cycles += height * columns * self._storing
             tasks = strips * self._panels.typical
             yield self.priced({"rows": height}, strips * cycles, passes=STREAMED, tasks=tasks)
 
     def blocks(self, tile: TileChoices) -> Index:
-        return (
-            volume(self.layer.batch)
-            * self._division.count
-            * volume(self.layer.rows).ceil_div(tile["rows"])
-        )
+        strips = volume(self.layer.rows).ceil_div(tile["rows"])
+        return volume(self.layer.batch) * self._division.count * strips
 
     def write(self, code: SimdCode, tile: TileChoices) -> None:
         height, across, panel = tile["rows"], self._division, self.walks[0].panel
