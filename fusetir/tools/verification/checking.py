@@ -16,11 +16,11 @@ from typing import Any
 import tvm
 from tvm import ir, relax, tirx
 
+from fusetir.backends.functions import TEMPLATES_ATTRIBUTE
 from fusetir.ir.node import deep_recursion
 from fusetir.passes.pipelines import has_backend
-from fusetir.passes.scheduling.selection import needs_schedule
 from fusetir.passes.stages import Stages
-from fusetir.queries import functions_by_name, globals_behind, is_gpu, subexpressions
+from fusetir.queries import functions_by_name, globals_behind, subexpressions
 from fusetir.tools.verification.budget import Budget
 from fusetir.tools.verification.comparison import ENOUGH_NUMBERS, share_of_numbers
 from fusetir.tools.verification.errors import BadArguments, CannotRun, InvalidIndex, OutOfTime
@@ -212,11 +212,10 @@ class _Checker:
         """Those that the module hands to an object, which launches them where the stubs are."""
         source, optimized = self._stages.source, self._tested.optimized
         handed = [name for name in handed_to_the_runtime(source) if name in optimized]
-        if finished := [
-            name for name in handed if not needs_schedule(source[name], on_gpu=is_gpu(self._target))
-        ]:
-            self._ledger.not_checked(f"{', '.join(finished)}: fusetir leaves them as they came")
-        for name in (name for name in handed if name not in finished):
+        ours = [name for name in handed if TEMPLATES_ATTRIBUTE in optimized[name].attrs]
+        if others := [name for name in handed if name not in ours]:
+            self._ledger.not_checked(f"{', '.join(others)}: not scheduled by fusetir")
+        for name in ours:
             _log.info("Checking a kernel of the runtime's: %s", name)
             with self._noting_obstacles(name):
                 unfused = Unfused(kernel_alone(source, name), "main", self._conditions)
@@ -243,6 +242,9 @@ class _Checker:
             if pair.check.kernel is not None:
                 with self._noting_obstacles(f"the variants of {pair.check.kernel}"):
                     self._judge(pair, pair.compare_each_variant(ordinary, self._request.sizes))
+            for sizes in pair.sizes_set_aside:
+                subject = f"{pair.check.kernel} at {sizes}"
+                self._ledger.not_checked(f"{subject}: its unfused form has no defined result")
 
     def _check_on_awkward_inputs(self) -> None:
         for number, (pair, ordinary) in enumerate(self._agreed, 1):

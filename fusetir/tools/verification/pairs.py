@@ -18,7 +18,7 @@ from fusetir.tools.verification.products import has_other_reductions
 from fusetir.tools.verification.reference import Reference
 from fusetir.tools.verification.roles import is_index
 from fusetir.tools.verification.unfused import Unfused
-from fusetir.tools.verification.variants import sizes_at_each_choice
+from fusetir.tools.verification.variants import sizes_of_variants
 from fusetir.tools.verification.verdict import Check
 from fusetir.tools.verification.work import work_of
 
@@ -44,6 +44,8 @@ class Pair:
     def __init__(self, name: str | None, unfused: Unfused, optimized: Optimized, seed: int) -> None:
         self.unfused, self.optimized, self._seed = unfused, optimized, seed
         self.check = Check(name)
+        self.sizes_set_aside: list[str] = []
+        """Those of variants, at which the unfused module has no result to compare with."""
         self._samples: dict[tuple[int, ...], Sample | None] = {}
 
     def compare(self, reference: Reference, kind: str, *, may_sample: bool) -> Mismatch | None:
@@ -68,12 +70,20 @@ class Pair:
     def compare_each_variant(
         self, ordinary: Sequence[Any], fixed_sizes: Collection[str]
     ) -> Mismatch | None:
-        """At the sizes between which the host changes its choice of kernel."""
+        """At sizes for which the host chooses each of a kernel's variants."""
         function = self.unfused.function
         sizes = sizes_of(function, ordinary)
-        others = sizes_at_each_choice(self.optimized.mod, function, sizes, fixed_sizes)
-        references = _defined(self._resizing(ordinary), others)
-        return self._compare_on(map(self._named_by_sizes, references))
+        is_small = work_of(self.unfused.lowered, self.unfused.entry, sizes) <= SAMPLE_WORK
+        others = sizes_of_variants(
+            self.optimized.mod, function, sizes, fixed_sizes, at_both_ends=is_small
+        )
+        for other in others:
+            references = list(_defined(self._resizing(ordinary), [other]))
+            if not references:
+                self.sizes_set_aside.append(_spelled(other))
+            if mismatch := self._compare_on((_spelled(other), each) for each in references):
+                return mismatch
+        return None
 
     def _compare_on(self, references: Iterable[tuple[str, Reference]]) -> Mismatch | None:
         for kind, reference in references:
@@ -115,11 +125,11 @@ class Pair:
         generate = self._resizing(ordinary)
         for candidates in long_sizes(function, sizes, fixed_sizes, is_affordable):
             for reference in islice(_defined(generate, candidates), 1):
-                yield self._named_by_sizes(reference)
+                yield _spelled(sizes_of(function, reference.inputs)), reference
 
-    def _named_by_sizes(self, reference: Reference) -> tuple[str, Reference]:
-        sizes = sizes_of(self.unfused.function, reference.inputs).items()
-        return ", ".join(f"{name} = {size}" for name, size in sizes), reference
+
+def _spelled(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{name} = {size}" for name, size in sizes.items())
 
 
 def _defined(run: Callable[[Any], Reference], candidates: Iterable[Any]) -> Iterator[Reference]:

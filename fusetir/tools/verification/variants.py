@@ -4,7 +4,8 @@ if rows <= 4: ...    if 5 <= rows: ...        ->        rows = 1, 4 and 5
 """
 
 from collections.abc import Collection, Iterator, Mapping
-from itertools import pairwise, product
+from functools import partial
+from itertools import groupby, product
 from typing import Any
 
 import tvm
@@ -19,24 +20,41 @@ from fusetir.tools.verification.inputs import size_bounds
 LAST_SIZE_TRIED = 1025
 
 
-def sizes_at_each_choice(
-    optimized: tvm.IRModule, function: Any, sizes: Mapping[str, int], fixed: Collection[str]
-) -> Iterator[dict[str, int]]:
-    """The ends of each variant's range of sizes, within the bounds that `function` declares."""
+def sizes_of_variants(
+    optimized: tvm.IRModule,
+    function: Any,
+    sizes: Mapping[str, int],
+    fixed: Collection[str],
+    *,
+    at_both_ends: bool,
+) -> list[dict[str, int]]:
+    """One for each variant that `sizes` do not reach, or else both ends of every variant's range.
+
+    All keep to the bounds that `function` declares.
+    """
     conditions = [each for each in _conditions(optimized) if _is_decided_by(each, sizes)]
+    ranges = _ranges(conditions, function, sizes, fixed)
+    if at_both_ends and len(ranges) > 1:
+        return [point for ends in ranges.values() for point in ends if point != sizes]
+    reached = _choice(conditions, sizes)
+    return [ends[-1] for choice, ends in ranges.items() if choice != reached]
+
+
+def _ranges(
+    conditions: list[Any], function: Any, sizes: Mapping[str, int], fixed: Collection[str]
+) -> dict[tuple[int, ...], list[dict[str, int]]]:
+    """For each choice, its first sizes and any last ones, as one size grows and the rest are 1."""
     largest = max((abs(each.value) for each in find(conditions, tirx.IntImm)), default=0)
     bounds = {name: size_bounds(function, name) for name in sizes if name not in fixed}
     least = {**sizes, **{name: max(lowest, 1) for name, (lowest, _) in bounds.items()}}
-    ends: dict[Any, list[dict[str, int]]] = {}
+    ranges: dict[tuple[int, ...], list[dict[str, int]]] = {}
     for name, (_, highest) in bounds.items():
         last = min(highest, largest + 1, LAST_SIZE_TRIED)
         points = [{**least, name: size} for size in range(least[name], last + 1)]
-        choices = [(point, _choice(conditions, point)) for point in points]
-        for (before, old), (after, new) in pairwise(choices):
-            if old != new:
-                ends.setdefault((old, new), [least, before, after])
-    distinct = {tuple(point.values()): point for points in ends.values() for point in points}
-    return (point for point in distinct.values() if point != sizes)
+        for choice, alike in groupby(points, partial(_choice, conditions)):
+            first, *others = alike
+            ranges.setdefault(choice, [first, *(end for end in others[-1:] if end[name] < last)])
+    return ranges
 
 
 def _choice(conditions: list[Any], sizes: Mapping[str, int]) -> tuple[int, ...]:
