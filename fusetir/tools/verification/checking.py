@@ -38,7 +38,7 @@ from fusetir.tools.verification.pairs import SAMPLE_WORK, Mismatch, Pair
 from fusetir.tools.verification.parts import Part, Recording
 from fusetir.tools.verification.reference import Reference
 from fusetir.tools.verification.reproducer import write_reproducer
-from fusetir.tools.verification.stubs import AN_OBJECT, Stubs, handed_to_the_runtime
+from fusetir.tools.verification.stubs import AN_OBJECT, Stubs, handed_to_the_runtime, is_data
 from fusetir.tools.verification.tested import Tested, culprit_in
 from fusetir.tools.verification.unfused import Conditions, Unfused
 from fusetir.tools.verification.verdict import Verification
@@ -112,7 +112,7 @@ class _Checker:
         # Each part's inputs come from the CPU, which needs loops in place of TVM's own kernels.
         if any(name not in stages.source for name in tested.from_tvm):
             stages = Stages(_dispatched_for_the_cpu(stages.source), stages.target)
-        self._stubs = Stubs(inputs is None or any(x is None for _, x in leaves_of(list(inputs))))
+        self._stubs = Stubs(_lacks_objects(stages.source, self._entry, inputs))
         self._grouped = self._runnable(stages.grouping.mod)
         known = sizes if inputs is None else sizes_of(stages.source[self._entry], inputs)
         self._work = work_of(self._grouped, self._entry, known)
@@ -307,6 +307,15 @@ class _Checker:
             self._request.seed,
             mismatch.reference.inputs if sizes is None else sizes,
         )
+
+
+def _lacks_objects(mod: tvm.IRModule, entry: str, inputs: Sequence[Any] | None) -> bool:
+    """Whether the entry takes an object that it is not given, or makes one that runs kernels."""
+    if handed_to_the_runtime(needed_by(mod, entry)):
+        return True
+    if inputs is None:
+        return not all(is_data(param.ty) for param in mod[entry].params)
+    return any(leaf is None for _, leaf in leaves_of(list(inputs)))
 
 
 def _sizes_that_show(pair: Pair, seed: int) -> dict[str, int] | None:

@@ -94,8 +94,7 @@ def _roles_of_integers(nodes: Sequence[Node]) -> defaultdict[Node, Role]:
         if node.is_direct:
             (kernel,) = node.kernels
             direct = [in_kernel(kernel)[param] for param in kernel.params]
-            stored = [store.value for store in find(kernel.body, tirx.BufferStore)]
-            if own.is_index and stored and all(_is_below(value, own.limit) for value in stored):
+            if own.is_index and _stores_only_below(kernel, own.limit):
                 inherited = Role()
         else:
             limits = (role.limit for each in node.kernels for role in in_kernel(each).values())
@@ -178,6 +177,11 @@ def _anywhere_in(buffer: Any) -> Any:
 
 def _variables(expression: Any) -> set[Any]:
     return {*(load.source for load in find(expression, ir.TensorLoad)), *find(expression, ir.Var)}
+
+
+def _stores_only_below(kernel: Any, limit: float) -> bool:
+    stores = find(kernel.body, tirx.BufferStore)
+    return bool(stores) and all(_is_below(store.value, limit) for store in stores)
 
 
 def _is_below(expression: Any, limit: float) -> bool:
