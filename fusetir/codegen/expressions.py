@@ -54,7 +54,7 @@ class Expressions:
             case Quotient():
                 return self._quotient(node)
             case Size(var):
-                return var
+                return var if self.has_int64 else cast(var, "int32")
             case Parameter(var, dtype):
                 return cast(var, working_type(dtype))
             case Const(text, "str"):

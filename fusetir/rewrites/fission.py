@@ -53,10 +53,8 @@ def _with_stores_apart(kernel: Kernel) -> list[Kernel]:
         element = Axis.fresh(copy.size)
         copying.append(Kernel((Store((element,), copy[element], tensor[element]),)))
     read = Rewrite(from_copy)
-    stores = (
-        Store(s.axes, s.target.map_children(read), read(s.value), read(s.condition))
-        for s in second.stores
-    )
+    stores = (replace(s, value=read(s.value), condition=read(s.condition)) for s in second.stores)
+    stores = (replace(s, target=s.target.map_children(read)) for s in stores)
     return [*copying, first, Kernel(tuple(stores))]
 
 

@@ -8,6 +8,7 @@ A kernel that does more than map its inputs writes a word for each element, and 
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from fusetir.ir.dtypes import is_float
 from fusetir.ir.index import Axis, unflatten
@@ -38,7 +39,7 @@ def in_whole_words(kernel: Kernel, narrow: Collection[Tensor]) -> list[Kernel]:
         target, value = store.target.map_children(read), read(store.value)
         if tensor is not None:
             target, value = tensor[target.offset], apply("cast", value, dtype=tensor.dtype)
-        return Store(store.axes, target, value, read(store.condition))
+        return replace(store, target=target, value=value, condition=read(store.condition))
 
     return [
         *(Kernel((_conversion(tensor, wide[tensor]),)) for tensor in kept),

@@ -1,5 +1,7 @@
 """Kernels for WebGPU are valid and right in the types that WGSL lacks, and keep to its limits."""
 
+import itertools
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -68,12 +70,15 @@ def test_integers_that_wgsl_lacks_are_exact(wgpu, dtype):
 def test_masks_and_positions_of_a_symbolic_size(wgpu):
     def function(x, mask, ids):
         picked = op.where(mask, op.take(x, ids, 1), relax.const(-np.inf))
-        steps = op.arange(x.ty.shape[0], dtype="int64") * relax.const(2**30, "int64")
+        large = relax.const(2**30, "int64")
+        steps = op.arange(x.ty.shape[0], dtype="int64") * large
+        steps += op.where(op.less(op.min(x, 1), relax.const(2.0)), large, -large) * large
         return op.less(x, op.sum(x, 1, keepdims=True)), op.argmax(picked, 1) + steps, picked
 
     def reference(x, mask, ids):
         picked = np.where(mask, x[:, ids], -np.inf)
-        return x < x.sum(1, keepdims=True), picked.argmax(1) + np.arange(len(x)) * 2**30, picked
+        steps = np.arange(len(x)) * 2**30 + 2**60
+        return x < x.sum(1, keepdims=True), picked.argmax(1) + steps, picked
 
     check(function, reference, ("n", 7), (("n", 5), "bool"), ((5,), "int64"), target=WEBGPU, n=301)
 
@@ -101,6 +106,45 @@ def test_floats_at_their_edges(wgpu):
         expected = np.fmod(x, x[:, None]), x * third, np.isnan(x), e4m3, e5m2
     for got, want in zip(exact, expected, strict=True):
         np.testing.assert_array_equal(got, want.astype(got.dtype))
+
+
+def test_functions_that_tvm_does_not_write_for_wgsl(wgpu):
+    def negated_half(x, _):
+        bits = tirx.reinterpret("uint16", x.astype("float16")) ^ tirx.const(2**15, "uint16")
+        return tirx.reinterpret("float16", bits)
+
+    elements = (
+        lambda x, _: tirx.log1p(x * 1e-6) * 1e6,
+        lambda x, _: tirx.log10(tirx.exp10(x) + 2),
+        lambda x, y: tirx.copysign(tirx.hypot(x, y), y),
+        tirx.atan2,
+        negated_half,
+    )
+
+    def function(*args):
+        return tuple(compute((50,), lambda x, y, i, f=f: f(x[i], y[i]), *args) for f in elements)
+
+    def reference(x, y):
+        length = np.copysign(np.hypot(x, y), y)
+        return np.log1p(x * 1e-6) * 1e6, np.log10(10**x + 2), length, np.arctan2(x, y), -x
+
+    check(function, reference, (50,), (50,), target=WEBGPU)
+
+
+def test_a_loop_that_runs_as_written_has_exact_integers_too(wgpu):
+    @T.prim_func(private=True, s_tir=True)
+    def count_digits(X: T.Buffer((40,), "int64"), Y: T.Buffer((40,), "int32")):
+        for i in range(40):
+            Y[i] = 0
+            while X[i] >> T.Cast("int64", Y[i]) > 0:
+                Y[i] = Y[i] + 1
+
+    def function(x):
+        callee = relax.BlockBuilder.current().add_func(count_digits, "count_digits")
+        return relax.call_tir(callee, [x], relax.TensorType((40,), "int32"))
+
+    x = np.abs(of_every_size("int64", 40))
+    assert run(function, x)[0].tolist() == [int(each).bit_length() for each in x]
 
 
 def test_a_layer_of_four_bit_weights_in_float16(wgpu):
@@ -165,6 +209,22 @@ def test_no_kernel_binds_more_than_eight_tensors(twelve_inputs):
 def test_a_stage_that_is_cut_up_computes_the_same(wgpu, twelve_inputs):
     (mod, scheduled), args = twelve_inputs, inputs(*[(4, 3)] * 12)
     assert_close(run_kernels(scheduled, WEBGPU, args), run_on_cpu(mod, args))
+
+
+def test_the_stores_of_a_stage_that_is_cut_up_still_read_before_any_writes(wgpu):
+    names = "abcdefghi"
+    parameters = ", ".join(f'{name}: T.Buffer((5,), "float32")' for name in names)
+    lines = [f"@T.prim_func(private=True, s_tir=True)\ndef rotate({parameters}):"]
+    lines += ["    for k in range(5):", "        first = a[k]"]
+    lines += [f"        {to}[k] = {of}[k]" for to, of in itertools.pairwise(names)]
+    rotate = tvm.script.from_source("\n".join([*lines, "        i[k] = first"]))
+
+    def function(*tensors):
+        callee = relax.BlockBuilder.current().add_func(rotate, "rotate")
+        return relax.call_tir_inplace(callee, tensors, list(range(9)), [t.ty for t in tensors])
+
+    args = inputs(*[(5,)] * 9)
+    np.testing.assert_array_equal(run(function, *args), np.roll(args, -1, 0))
 
 
 @pytest.mark.parametrize(

@@ -120,8 +120,7 @@ class _Translation:
         body = self._block(loop.body)
         if kind == tirx.ForKind.VECTORIZED and self._emulated_in(loop.body):
             kind = tirx.ForKind.UNROLLED
-        binding, annotations = loop.thread_binding, loop.annotations
-        self.out.emit(tirx.For(var, start, extent, kind, body, binding, annotations, step))
+        self.out.emit(tirx.For(var, start, extent, kind, body, None, loop.annotations, step))
 
     def _while(self, loop: Any) -> None:
         with self.out.scope() as testing:
@@ -192,7 +191,7 @@ class _Translation:
             case ir.Var() if expr in self._bound:
                 return self._bound[expr]
             case ir.Var() if dtype in _NARROW_INTEGERS:
-                return cast(expr, word_type(dtype))
+                refuse(dtype, f"takes '{expr.name}' as one")
             case tirx.IntImm():
                 return self._integer(expr.value, dtype)
             case tirx.FloatImm() if dtype in floats.FORMATS:
@@ -224,7 +223,7 @@ class _Translation:
         return tirx.const(value, word_type(dtype) if dtype in _NARROW_INTEGERS else dtype)
 
     def _binary(self, name: str, a: Any, b: Any, dtype: str) -> Any:
-        if isinstance(a, Pair) or isinstance(b, Pair):
+        if isinstance(a, Pair) or isinstance(b, Pair) or (name, dtype) == ("shift_left", "int64"):
             return self._pairs.operate(name, self._as_pair(a), self._as_pair(b))
         if dtype in floats.FORMATS:
             refuse(dtype, "computes with it")
@@ -249,7 +248,7 @@ class _Translation:
 
     def _choose(self, make: Any, condition: Any, a: Any, b: Any) -> Any:
         # Both sides' statements have run already. That is safe, as nothing in WGSL can fault.
-        if isinstance(a, Pair) or isinstance(b, Pair):
+        if isinstance(a, Pair) or dtype_of(a) == "int64":
             return self._pairs.select(condition, self._as_pair(a), self._as_pair(b))
         return make(condition, a, b)
 
