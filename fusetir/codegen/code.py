@@ -54,8 +54,8 @@ class Code(Expressions):
 
     def finish(self) -> Any:
         allocations = map(tirx.AllocBuffer, self._allocated.values())
-        pooled = self._pool.declarations() if self._pool else []
-        return sequence_of([*pooled, *allocations, *self._statements])
+        body = sequence_of([*allocations, *self._statements])
+        return tirx.stmt_seq(*self._pool.declarations(body), body) if self._pool else body
 
     def emit(self, statement: Any) -> None:
         self._statements.append(statement)

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
+import tvm_ffi
 from tvm import tirx
 
 from fusetir.ir.values import Tensor
@@ -30,7 +31,10 @@ class SharedPool:
         self.views[tensor] = tirx.decl_buffer((end,), dtype, tensor.name, scope=_SCOPE, layout=None)
         self._bytes = end * tensor.itemsize
 
-    def declarations(self) -> list[Any]:
-        pool = tirx.decl_buffer((self._bytes,), "uint8", "pool", scope=_SCOPE, layout=None)
+    def declarations(self, body: Any) -> list[Any]:
+        # All kernels of a module that use one name must give it one type, and TVM picks the type
+        # from the accesses.
+        name = f"pool_{tvm_ffi.structural_hash(body, map_free_vars=True) % 16**8:08x}"
+        pool = tirx.decl_buffer((self._bytes,), "uint8", name, scope=_SCOPE, layout=None)
         views = (tirx.DeclBuffer(view, data=pool.data) for view in self.views.values())
         return [tirx.AllocBuffer(pool), *views]
