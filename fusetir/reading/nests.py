@@ -23,7 +23,7 @@ from fusetir.reading.loops import Nest
 from fusetir.reading.overwrites import by_last_writer
 from fusetir.reading.positions import element_of
 from fusetir.reading.scans import as_a_scan
-from fusetir.reading.scatters import as_a_scatter
+from fusetir.reading.scatters import as_scatters
 from fusetir.reading.statements import execute
 from fusetir.reading.windows import with_whole_axes
 
@@ -85,8 +85,7 @@ def _unproved_axes(target: Load, spatial: Sequence[Axis]) -> set[Axis]:
 
 
 def _scatter(nest: Nest, writes: Writes, target: Load, reader: ExpressionReader) -> list[Kernel]:
-    is_worth_sorting = reader.for_a_gpu and len(writes) == 1
-    stages = as_a_scatter(nest, target, writes[target].value) if is_worth_sorting else None
+    stages = as_scatters(nest, writes) if reader.for_a_gpu else None
     if stages is None:
         raise Unreadable(f"may write one element of '{target.tensor.name}' twice")
     return stages

@@ -11,7 +11,7 @@ one key and one `w`, in the loop's order. So the work is about U log U + U W, wh
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
 from fusetir.ir.index import Axis, Index, flatten, unflatten, volume
 from fusetir.ir.kernel import Kernel, Store
@@ -31,6 +31,7 @@ from fusetir.ir.values import (
     loads_in,
 )
 from fusetir.reading.distinctness import determined_by, is_one_to_one
+from fusetir.reading.expressions import Write
 from fusetir.reading.folds import as_operator
 from fusetir.reading.loops import Nest
 from fusetir.reading.positions import POSITION, at, clamped, element_of, position_of
@@ -44,23 +45,23 @@ OPEN_CHUNK = 256
 """The length of a chunk, where the number of updates is symbolic."""
 
 
-def as_a_scatter(nest: Nest, target: Load, value: Value) -> list[Kernel] | None:
-    """The stages, if each step updates `target` from its old value and other tensors."""
-    loads = [*loads_in([*nest.conditions, *target.indices])]
-    loads += (load for load in loads_in([value]) if load is not target)
-    if (
-        nest.inits
-        or any(map(nest.is_ragged, nest.loops))
-        or not any(index.reads_memory and index.free for index in target.indices)
-        or any(load.tensor is target.tensor for load in loads)
-    ):
+def as_scatters(nest: Nest, writes: Mapping[Load, Write]) -> list[Kernel] | None:
+    """The stages, if each step updates each target from its old value and from other tensors."""
+    if nest.inits or any(map(nest.is_ragged, nest.loops)):
         return None
-    return _Scatter(nest, target, value).stages()
+    written = {target.tensor for target in writes}
+    for target, write in writes.items():
+        loads = [*loads_in([*nest.conditions, write.condition, *target.indices])]
+        loads += (load for load in loads_in([write.value]) if load is not target)
+        is_scattered = any(index.reads_memory and index.free for index in target.indices)
+        if not is_scattered or any(load.tensor in written for load in loads):
+            return None
+    return [stage for each in writes.items() for stage in _Scatter(nest, *each).stages()]
 
 
 class _Scatter:
-    def __init__(self, nest: Nest, target: Load, value: Value) -> None:
-        self.target, self.value = target, value
+    def __init__(self, nest: Nest, target: Load, write: Write) -> None:
+        self.target, self.value = target, write.value
         # Points of these axes never meet. The other loops count the updates.
         self.apart = determined_by(target.indices)
         self.steps = [axis for axis in nest.loops if axis not in self.apart]
@@ -71,7 +72,8 @@ class _Scatter:
             if not is_one_to_one(target.indices[dimension])
         }
         self.places = volume(self.keyed.values())
-        self.key = self._at_update(self.update.index, self._key(nest))
+        conditions = [*nest.conditions, write.condition]
+        self.key = self._at_update(self.update.index, self._key(conditions))
         self.rows = [a for a in nest.loops if a in self.apart and a in self.key.free]
         self.outer = free_in(target.indices[: max(self.keyed)])
         self.loops = [axis for axis in nest.loops if axis in self.apart]
@@ -91,7 +93,7 @@ class _Scatter:
     def _reads_target(self) -> bool:
         return self.target in loads_in([self.value])
 
-    def _key(self, nest: Nest) -> Value:
+    def _key(self, conditions: Sequence[Value]) -> Value:
         """The position among the places, or their number for an update that is not made."""
         indices = {axis: self.target.indices[d] for d, axis in self.keyed.items()}
         has_wide = any(load.dtype.endswith("int64") for load in loads_in(indices.values()))
@@ -101,7 +103,7 @@ class _Scatter:
             test for axis, i in indices.items() for test in (at_least(i, 0), below(i, axis.extent))
         )
         place = FromIndex(Substitution(indices)(flatten(list(indices))), dtype)
-        return branch(in_turn([*nest.conditions, in_range]), place, FromIndex(self.places, dtype))
+        return branch(in_turn([*conditions, in_range]), place, FromIndex(self.places, dtype))
 
     def _unsorted(self) -> Kernel:
         """Of those with one key, the last overwrites, or the first takes in the others."""

@@ -87,20 +87,23 @@ def test_a_hand_written_histogram_skips_what_its_condition_does(monkeypatch):
     monkeypatch.setattr(sorting, "MOST_COMPARISONS", 0)
 
     @T.prim_func(s_tir=True)
-    def histogram(values: T.Buffer((1100,), "int32"), counts: T.Buffer((40,), "int32")):
-        for i in range(40):
-            counts[i] = 0
+    def histogram(values: T.Buffer((1100,), "int32"), counts: T.Buffer((2, 40), "int32")):
+        for sign, i in T.grid(2, 40):
+            counts[sign, i] = 0
         for i in range(1100):
             if values[i] >= 0:
-                counts[values[i]] = counts[values[i]] + 1
+                counts[0, values[i]] += 1
+            elif values[i] > -30:
+                counts[1, -values[i]] += 1
 
     def body(x):
         callee = relax.BlockBuilder.current().add_func(histogram, "histogram")
-        return relax.call_tir(callee, (x,), relax.TensorType((40,), "int32"))
+        return relax.call_tir(callee, (x,), relax.TensorType((2, 40), "int32"))
 
-    values = indices(1100, 1000, "int32").clip(-1, 37)
+    values = indices(1100, 1000, "int32").clip(max=37)
     scheduled = schedule(module(body, ((1100,), "int32")))
-    expected = np.bincount(values[values >= 0], minlength=40)
+    kept = values[values >= 0], -values[(values < 0) & (values > -30)]
+    expected = np.stack([np.bincount(each, minlength=40) for each in kept])
     assert_close(run_kernels(scheduled, H100, [values]), expected)
 
 
