@@ -12,7 +12,8 @@ import shutil
 import statistics
 import subprocess
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -45,29 +46,30 @@ def _sides(llama_bench: str, threads: int, file: Path) -> dict[str, Callable[[],
 
     llama, _, prompt = generate.load(generate.PROMPT)
     start = time.perf_counter()
-    ours = generate.Generator(llama)
+    generator = generate.Generator(llama)
     print(f"Quantised and compiled in {time.perf_counter() - start:.0f} s", flush=True)
-    expected = generate.in_pytorch(generate.with_quantised_weights(llama), prompt)
-    if _first(ours(prompt)) != _first(expected):
+
+    def ours(count: int) -> list[int]:
+        return list(itertools.islice(generator(prompt), count))
+
+    if ours(TOKENS) != generate.in_pytorch(generate.with_quantised_weights(llama), prompt, TOKENS):
         raise SystemExit("fusetir's tokens differ from PyTorch's for the same weights")
     print(f"{TOKENS} tokens after a prompt of {len(prompt)} match PyTorch's", flush=True)
     write_gguf(llama, file)
     return {
-        "fusetir, 4 bits": lambda: _rate(ours(prompt)),
-        "llama.cpp, Q4_0": lambda: _llama_cpp_rate(llama_bench, file, threads, len(prompt)),
-        "PyTorch, float32": lambda: _rate(generate.in_pytorch(llama, prompt)),
+        "fusetir, 4 bits": partial(_rate, ours),
+        "llama.cpp, Q4_0": partial(_llama_cpp_rate, llama_bench, file, threads, len(prompt)),
+        "PyTorch, float32": partial(_rate, partial(generate.in_pytorch, llama, prompt)),
     }
 
 
-def _first(tokens: Iterator[int]) -> list[int]:
-    return list(itertools.islice(tokens, TOKENS))
-
-
-def _rate(tokens: Iterator[int]) -> float:
-    """From the first token on, so that the prompt does not count."""
-    next(tokens)
+def _rate(generate: Callable[[int], list[int]]) -> float:
+    """Less the time to the first token, so that the prompt does not count."""
     start = time.perf_counter()
-    return len(_first(tokens)) / (time.perf_counter() - start)
+    generate(1)
+    middle = time.perf_counter()
+    count = len(generate(1 + TOKENS)) - 1
+    return count / (time.perf_counter() - middle - (middle - start))
 
 
 def _llama_cpp_rate(program: str, file: Path, threads: int, depth: int) -> float:

@@ -131,14 +131,12 @@ def with_quantised_weights(llama: Any) -> Any:
     return llama
 
 
-def in_pytorch(llama: Any, prompt: Sequence[int]) -> Iterator[int]:
-    """As `Generator`, by transformers' own code."""
-    tokens, cache = torch.tensor([prompt]), None
-    while True:
-        with torch.inference_mode():
-            result = llama(tokens, past_key_values=cache, logits_to_keep=1)
-        tokens, cache = result.logits.argmax(dim=-1), result.past_key_values
-        yield int(tokens)
+def in_pytorch(llama: Any, prompt: Sequence[int], most: int) -> list[int]:
+    """The likeliest tokens, by transformers' own code."""
+    given = torch.tensor([prompt])
+    mask = torch.ones_like(given)
+    tokens = llama.generate(given, attention_mask=mask, max_new_tokens=most, do_sample=False)
+    return tokens[0, len(prompt) :].tolist()
 
 
 def load(prompt: str) -> tuple[Any, Any, list[int]]:
@@ -167,8 +165,7 @@ def main() -> None:
     rate = (len(prompt) + len(tokens) - 1) / (time.perf_counter() - start)
     print(tokenizer.decode(tokens, skip_special_tokens=True))
     print(f"\n{len(tokens)} tokens after a prompt of {len(prompt)}, at {rate:.0f} a second")
-    expected = in_pytorch(with_quantised_weights(llama), prompt)
-    if tokens != list(itertools.islice(expected, len(tokens))):
+    if tokens != in_pytorch(with_quantised_weights(llama), prompt, options.tokens):
         sys.exit("PyTorch gets other tokens from the same weights")
     print("PyTorch gets the same tokens from the same weights")
 

@@ -1,7 +1,5 @@
 """The machinery of examples/generate.py, on a tiny Llama with random weights."""
 
-import itertools
-
 import pytest
 
 from fusetir.frontends.models import import_model
@@ -31,6 +29,7 @@ def test_a_quantised_llama_generates_the_tokens_that_pytorch_does():
         num_attention_heads=4,
         num_key_value_heads=2,
         initializer_range=0.3,
+        eos_token_id=None,
     )
     llama = transformers.LlamaForCausalLM(config).eval()
     ours, theirs = generate.Generator(llama, capacity=24), generate.with_quantised_weights(llama)
@@ -38,4 +37,4 @@ def test_a_quantised_llama_generates_the_tokens_that_pytorch_does():
     for prompt in [5, 17, 3], [40]:
         tokens = list(ours(prompt))
         assert len(tokens) == 25 - len(prompt) and len(set(tokens)) > 5
-        assert tokens == list(itertools.islice(generate.in_pytorch(theirs, prompt), len(tokens)))
+        assert tokens == generate.in_pytorch(theirs, prompt, len(tokens))
