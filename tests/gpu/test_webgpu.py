@@ -131,11 +131,14 @@ def test_functions_that_tvm_does_not_write_for_wgsl(wgpu):
     check(function, reference, (50,), (50,), target=WEBGPU)
 
 
-def test_a_loop_that_runs_as_written_has_exact_integers_too(wgpu):
+def test_a_loop_that_runs_as_written_has_exact_integers_and_may_return(wgpu):
     @T.prim_func(private=True, s_tir=True)
     def count_digits(X: T.Buffer((40,), "int64"), Y: T.Buffer((40,), "int32")):
         for i in range(40):
             Y[i] = 0
+        for i in range(40):
+            if X[i] == 0:
+                return 0
             while X[i] >> T.Cast("int64", Y[i]) > 0:
                 Y[i] = Y[i] + 1
 
@@ -144,7 +147,10 @@ def test_a_loop_that_runs_as_written_has_exact_integers_too(wgpu):
         return relax.call_tir(callee, [x], relax.TensorType((40,), "int32"))
 
     x = np.abs(of_every_size("int64", 40))
-    assert run(function, x)[0].tolist() == [int(each).bit_length() for each in x]
+    x[30] = 0
+    with pytest.warns(RuntimeWarning, match="on one GPU thread"):
+        (digits,) = run(function, x)
+    assert digits.tolist() == [int(each).bit_length() for each in x[:30]] + [0] * 10
 
 
 def test_a_layer_of_four_bit_weights_in_float16(wgpu):

@@ -19,6 +19,7 @@ from tvm import ir, tirx
 from fusetir.codegen.wgsl import floats
 from fusetir.codegen.wgsl.integers import Pair, Pairs
 from fusetir.codegen.wgsl.memory import Words, is_packed, word_type, wrapped
+from fusetir.codegen.wgsl.returns import without_returns
 from fusetir.codegen.wgsl.statements import Statements, bitcast, builtin, u32
 from fusetir.errors import FusionError
 from fusetir.fusion.outline import sequence_of
@@ -60,7 +61,7 @@ def in_wgsl(body: Any, *, owns_words: bool) -> tuple[list[Any], Any]:
     `owns_words` promises that no two threads write elements that share a word of a tensor.
     """
     translation = _Translation(owns_words)
-    translation.statement(body)
+    translation.statement(without_returns(body))
     return translation.views, translation.out.finish()
 
 
