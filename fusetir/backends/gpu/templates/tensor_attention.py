@@ -47,7 +47,7 @@ from fusetir.ir.values import Load, Tensor, Value, below, declared_as
 from fusetir.partition.backend import Candidate
 from fusetir.report import Reason
 
-SHAPES = (4, 32), (4, 16), (2, 16), (1, 16)
+SHAPES = (4, 32), (4, 16), (2, 16)
 """Warps, and the queries of each."""
 KEYS = 64, 32, 16
 """In a slice."""
