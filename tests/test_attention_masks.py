@@ -121,14 +121,14 @@ def test_hidden_keys_are_not_read_and_rows_with_no_key_are_as_unfused(target, dt
 
     lowest = float(np.finfo(dtype).min)
     masks = compared(recent), chosen(late), chosen(late, lowest)
-    specs = [((heads, n, 16), dtype) for heads, n in ((3, "m"), (1, "n"), (1, "n"))]
+    specs = [((heads, n, 16), dtype) for heads, n in ((3, 203), (1, 330), (1, 330))]
 
     def each(*args):
         return tuple(attention(mask)(*args[3 * n : 3 * n + 3]) for n, mask in enumerate(masks))
 
     mod = fusetir.optimize(target, schedule=True)(module(each, *specs * len(masks)))
     assert templates(mod).count("attention") == len(masks)
-    q, k, v = inputs(*specs, m=203, n=330)
+    q, k, v = inputs(*specs)
     poisoned = v.copy()
     poisoned[:, -1] = np.nan
     args = [q, k, poisoned, q, k, poisoned, q, k, v]

@@ -7,7 +7,7 @@ from tvm import relax, te, tirx
 from tvm.relax import op
 
 import fusetir
-from fusetir.testing import run_kernels, run_on_cpu
+from fusetir.testing import build_kernels, run_kernels, run_on_cpu
 from tests.gpu.support import H100, assert_close, check, exact, inputs, module, softmax, templates
 
 F16, F32 = "float16", "float32"
@@ -207,14 +207,15 @@ def of_a_cache(q, k, v):
     return op.matmul(op.nn.softmax(dots(q, k)), v)
 
 
-def test_one_build_decodes_any_batch_against_any_length():
-    specs = [(("b", n, 16), F16) for n in (4, "n", "n")]
+def test_one_build_decodes_any_batch_and_queries_against_any_length():
+    specs = [(("b", n, 16), F16) for n in ("m", "n", "n")]
     scheduled = fusetir.optimize(H100)(module(of_a_cache, *specs))
-    assert templates(scheduled)[0] == "split"
-    for batch, length in (1, 1), (2, 200), (40, 70):
-        args = inputs(*specs, b=batch, n=length)
-        q, k, v = map(exact, args)
-        assert_close(run_kernels(scheduled, H100, args), softmax(q @ k.mT, -1) @ v)
+    assert "partial" in scheduled.script()
+    with build_kernels(scheduled, H100) as run:
+        for batch, queries, length in (1, 1, 1), (2, 5, 200), (40, 1, 70), (1, 9, 70):
+            args = inputs(*specs, b=batch, m=queries, n=length)
+            q, k, v = map(exact, args)
+            assert_close(run(args), softmax(q @ k.mT, -1) @ v)
 
 
 def test_heads_of_256_are_one_kernel_on_tensor_cores_alone():

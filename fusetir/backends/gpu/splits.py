@@ -54,7 +54,7 @@ class Splits:
         """The numbers of parts to price."""
         if not anatomy.kernel.reductions:
             return
-        blocks, wanted = _blocks(anatomy), BLOCKS_PER_PROCESSOR * device.processors
+        blocks, wanted = _blocks(anatomy), _wanted_blocks(anatomy, device)
         if blocks > BUSY_ENOUGH * device.processors and not _is_decoding(anatomy):
             return
         most = min(wanted // blocks, _most_parts(anatomy, blocks))
@@ -113,6 +113,13 @@ def _is_decoding(anatomy: Anatomy) -> bool:
     """
     found = anatomy.attention
     return found is not None and volume(found.queries).bounds[1] <= TYPICAL_TILE
+
+
+def _wanted_blocks(anatomy: Anatomy, device: Device) -> int:
+    """Twice as many to decode without tensor cores, since those blocks fetch nothing ahead."""
+    has_cores = device.has_tensor_cores and anatomy.attention and anatomy.attention.halves
+    times = 2 if _is_decoding(anatomy) and not has_cores else 1
+    return times * BLOCKS_PER_PROCESSOR * device.processors
 
 
 def _open_batch(anatomy: Anatomy) -> Index | None:

@@ -37,8 +37,10 @@ from fusetir.report import Reason
 
 RUN = 4
 """Features in one read. A line has one run to spare, so that neighbouring lines differ in bank."""
-TILES = (4, 32), (2, 16), (1, 16)
+TILES = (4, 32), (2, 16), (1, 8)
 """Warps, and keys in a slice."""
+LARGEST_HEAD = 128
+"""Beyond it only the smallest tile would fit, which reads the keys again for every 16 queries."""
 MOST_SLICE = 32 * 64
 """Elements in a slice of keys or of values. More would not leave registers for the scores."""
 
@@ -50,7 +52,7 @@ class RegisterAttention(AttentionTemplate):
         if (reason := super().why_not()) is not None:
             return reason
         sizes = padded(self.found.dot.axes), padded(self.found.features)
-        return HEAD_TOO_LARGE if max(sizes) * min(keys for _, keys in TILES) > MOST_SLICE else None
+        return HEAD_TOO_LARGE if max(sizes) > LARGEST_HEAD else None
 
     def why_outclassed(self) -> Reason | None:
         return TENSOR_CORES_ARE_FASTER if self.on_tensor_cores else None

@@ -7,6 +7,7 @@ shared memory, and as each is used up, a later one is copied into its place.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 
 from fusetir.analysis.accesses import points
@@ -49,16 +50,14 @@ from fusetir.report import Reason
 
 SHAPES = (4, 32), (4, 16), (2, 16)
 """Warps, and the queries of each."""
-KEYS = 64, 32, 16
-"""In a slice."""
 MOST_SLICE = 64 * 128
 """Elements in a slice of keys or of values, so that both fit in shared memory."""
-MOST_LIVE = 214
-"""Registers, as counted here, above which ptxas spills."""
-ELEMENTS_PER_ADDRESS = 32
-"""That a thread copies straight, for each register that their addresses take."""
-BOUND_REGISTERS = 8
-"""For where a block's keys start and stop, if that is not known now."""
+MOST_LIVE = 200
+"""Registers of data, beside which a thread's addresses still fit."""
+AHEAD_REGISTERS = 24
+"""That ptxas also takes, if it can, to load fragments ahead."""
+EDGE_REGISTERS = 48
+"""Fewer under a mask or with a symbolic length, for the slices at the edges."""
 
 
 class TensorAttention(AttentionTemplate):
@@ -100,12 +99,13 @@ class TensorAttention(AttentionTemplate):
     def _tiles_that_fit(self) -> list[tuple[int, int, int]]:
         """Each shape with the most keys that it has room and use for."""
         length, tiles = self.found.output.length.bounds[1], []
+        most = MOST_LIVE - (EDGE_REGISTERS if self.band or length == math.inf else 0)
         for warps, height in SHAPES:
-            staged = [keys for keys in KEYS if self._can_stage(keys, warps * CUDA_WARP)]
-            fitting = [n for n in staged if self._live_registers(warps, height, n) <= MOST_LIVE]
-            # A head that is too wide for that must spill, unless a lower tile is left for it.
-            spilling = staged[-1:] if height == WARP_QUERIES else []
-            useful = [keys for keys in fitting if keys < 2 * length] or fitting[-1:] or spilling
+            staged = [keys for keys in DEPTHS if self._can_stage(keys, warps * CUDA_WARP)]
+            fitting = [n for n in staged if self._live_registers(warps, height, n) <= most]
+            # The widest heads take all the registers that there are, whatever the slice.
+            shortest = staged[-1:] if height == WARP_QUERIES else []
+            useful = [keys for keys in fitting if keys < 2 * length] or fitting[-1:] or shortest
             tiles += [(warps, height, keys) for keys in useful[:1]]
         return tiles
 
@@ -118,15 +118,12 @@ class TensorAttention(AttentionTemplate):
         )
 
     def _live_registers(self, warps: int, height: int, keys: int) -> int:
+        """With those for a slice that cannot be copied straight to shared memory."""
         found, threads = self.found, warps * CUDA_WARP
         # For each query: its outputs, its scores, its own features, and its peak and total.
         row = padded(found.features) + keys + padded(found.dot.axes) // 2 + 2 * ROW_LANES
-        staging = max(
-            width * depth // threads // (ELEMENTS_PER_ADDRESS if operand.is_copied else 2)
-            for operand, width, depth in self.slices(keys)
-        )
-        is_regular = self.band is None and found.output.length.constant is not None
-        return row * height // CUDA_WARP + staging + (0 if is_regular else BOUND_REGISTERS)
+        held = (width * depth for each, width, depth in self.slices(keys) if not each.is_copied)
+        return row * height // CUDA_WARP + max(held, default=0) // 2 // threads
 
     def _priced(self, warps: int, height: int, keys: int) -> Candidate:
         found, slices = self.found, self.slices(keys)
@@ -146,7 +143,7 @@ class TensorAttention(AttentionTemplate):
             {"queries": warps * height, "keys": keys},
             (CUDA_WARP, warps),
             self.work(keys, turn, height).plus(once),
-            live_registers=self._live_registers(warps, height, keys),
+            live_registers=self._live_registers(warps, height, keys) + AHEAD_REGISTERS,
             shared_bytes=stages * stage_bytes,
             stages=stages,
         )
