@@ -65,10 +65,9 @@ class Band:
         ranges = (self._range(case, first, last, outer=True) for case in self.cases)
         starts, stops = zip(*ranges, strict=True)
         zero, end = Index.of(0), self.attention.output.stop
-        start, stop = (
-            functools.reduce(least, (*starts, _greatest([zero, end]))),
-            _greatest((*stops, zero)),
-        )
+        # Both are kept within the keys, since a threshold from memory may be any number.
+        start = least(functools.reduce(least, starts), _greatest([end, zero]))
+        stop = _greatest([*stops, zero])
         holds = self._each_sees_a_key(first, last) if self.is_finite else TRUE
         return _picked(holds, start, zero), _picked(holds, stop, end)
 
@@ -103,8 +102,8 @@ class Band:
     def _edges(self, case: _Case) -> tuple[list[Index], list[Index]]:
         """Where its keys start, and where they stop."""
         starts, stops = [Index.of(0)], [self.attention.output.stop]
-        for index, is_upper in case.thresholds:
-            (stops if is_upper else starts).append(index)
+        for edge, is_upper in case.thresholds:
+            (stops if is_upper else starts).append(edge)
         return starts, stops
 
     def _extreme(self, index: Index, first: Index, last: Index, *, highest: bool) -> Index:
@@ -148,12 +147,12 @@ def _cases(score: Value, found: Attention, query: Axis, depth: int) -> Iterator[
     if not tests:
         yield _Case((), score)
         return
-    edge = next(iter(tests.values())).index
+    edge = next(iter(tests.values())).edge
     for is_below in True, False:
         truths = {
             test: TRUE if threshold.is_upper == is_below else FALSE
             for test, threshold in tests.items()
-            if threshold.index is edge
+            if threshold.edge is edge
         }
         for case in _cases(Substitution(truths)(score), found, query, depth - 1):
             yield replace(case, thresholds=(Threshold(edge, is_below), *case.thresholds))
@@ -164,9 +163,9 @@ def _thresholds_in(score: Value, found: Attention, query: Axis) -> Iterator[tupl
     numbered = Substitution(unflatten(query.index, found.queries))
     for node in walk([score]):
         if (threshold := as_threshold(node, *found.output.axes)) is not None:
-            index = numbered(threshold.index)
-            if extreme(index, query, query.index, query.index, highest=True) is not None:
-                yield node, Threshold(index, threshold.is_upper)
+            edge = numbered(threshold.edge)
+            if extreme(edge, query, query.index, query.index, highest=True) is not None:
+                yield node, Threshold(edge, threshold.is_upper)
 
 
 def _mask_of(score: Value, lowest: float) -> float:

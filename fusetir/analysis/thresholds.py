@@ -17,9 +17,9 @@ from fusetir.ir.values import Const, FromIndex, NonNegative, Op, Value, apply
 
 
 class Threshold(NamedTuple):
-    """`axis < index` if it is an upper one, and otherwise `axis >= index`."""
+    """`axis < edge` if it is an upper one, and otherwise `axis >= edge`."""
 
-    index: Index
+    edge: Index
     is_upper: bool
 
 

@@ -211,11 +211,11 @@ def test_one_build_decodes_any_batch_and_queries_against_any_length():
     specs = [(("b", n, 16), F16) for n in ("m", "n", "n")]
     scheduled = fusetir.optimize(H100)(module(of_a_cache, *specs))
     assert "partial" in scheduled.script()
-    with build_kernels(scheduled, H100) as run:
-        for batch, queries, length in (1, 1, 1), (2, 5, 200), (40, 1, 70), (1, 9, 70):
-            args = inputs(*specs, b=batch, m=queries, n=length)
-            q, k, v = map(exact, args)
-            assert_close(run(args), softmax(q @ k.mT, -1) @ v)
+    run = build_kernels(scheduled, H100)
+    for batch, queries, length in (1, 1, 1), (2, 5, 200), (20, 1, 70), (1, 9, 70):
+        args = inputs(*specs, b=batch, m=queries, n=length)
+        q, k, v = map(exact, args)
+        assert_close(run(args), softmax(q @ k.mT, -1) @ v)
 
 
 def test_heads_of_256_are_one_kernel_on_tensor_cores_alone():

@@ -12,8 +12,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 from fusetir.analysis.accesses import points
 from fusetir.analysis.attention import ONE, Attention
@@ -136,7 +135,8 @@ def shuffled(register: Value, distance: Value) -> Value:
     return apply("shuffle", register, distance, dtype="float32")
 
 
-class Turns(NamedTuple):
+@dataclass(frozen=True)
+class Turns:
     """The slices of keys that a block takes, one at each step."""
 
     first: Index
@@ -158,7 +158,6 @@ class AttentionWriter:
         self.found, self.band, self.keys = template.found, template.band, tile["keys"]
         self.at_batch, self.queries = template.place(code, grid.block, tile)
         self.key_stop = Substitution(self.at_batch)(self.found.output.stop)
-        self.has_whole_slices = self.key_stop.exact_div(self.keys) is not None
         self.slices = self.found.output.length.ceil_div(self.keys)
         first = Index.of(self.queries.start)
         self.ends = first, least(first + tile["queries"], volume(self.found.queries)) - 1
@@ -191,7 +190,7 @@ class AttentionWriter:
             reach, interior = self.band.reach(*self.ends), self.band.interior(*self.ends)
         start, stop, low, high = map(place, reach + interior)
         turns = Turns(start // self.keys, stop.ceil_div(self.keys) - start // self.keys)
-        for bound in *turns, low, high:
+        for bound in turns.first, turns.count, low, high:
             code.evaluate(bound)
         self.fill(self.peak, self.found.peak.inits[0])
         self.fill(self.total, ZERO)
@@ -236,9 +235,8 @@ class AttentionWriter:
         """
         code, found, (dot,) = self.code, self.found, self.found.dot.results
         masks = [mask for mask in dict.fromkeys((found.counted, found.applied)) if mask is not ONE]
-        score, *held = (
-            self.score_layout.allocate(code, "adjusted", "float32") for _ in [0, *masks]
-        )
+        score = self.score_layout.allocate(code, "adjusted", "float32")
+        held = [self.score_layout.allocate(code, "mask", "float32") for _ in masks]
         tile, place = self.score_layout.over((self.queries, self.keys_of(turn)), self.at_batch)
         known = Substitution({dot: declared_as(dot.dtype, self.scores)})
         at_edge, within = (

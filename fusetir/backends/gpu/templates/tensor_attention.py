@@ -206,10 +206,10 @@ class _Writer(AttentionWriter):
             turn = self.turn_at(turns, step)
             code.known[self.requested] = code.evaluate(turn)
             left = code.clamped(self.key_stop - turn * self.keys, Index.of(self.keys + 1))
-            keys = Span((self.within,), stop=None if self.has_whole_slices else left)
-            spans = (
-                (keys, self.whole_head) if ring is self.key else (Span(self.found.features), keys)
-            )
+            is_whole = self.key_stop.exact_div(self.keys) is not None
+            keys = Span((self.within,), stop=None if is_whole else left)
+            features = Span(self.found.features)
+            spans = (keys, self.whole_head) if ring is self.key else (features, keys)
             ring.request(step % self.stages, *spans)
             if self.stages > 1:
                 # Its registers, if it needs any after all, hold only one slice.
