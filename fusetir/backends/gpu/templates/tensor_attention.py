@@ -7,7 +7,6 @@ shared memory, and as each is used up, a later one is copied into its place.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 
 from fusetir.analysis.accesses import points
@@ -57,7 +56,7 @@ MOST_LIVE = 200
 AHEAD_REGISTERS = 24
 """That ptxas also takes, if it can, to load fragments ahead."""
 EDGE_REGISTERS = 48
-"""Fewer under a mask or with a symbolic length, for the slices at the edges."""
+"""Fewer if a mask or the end of the keys may cut a slice."""
 
 
 class TensorAttention(AttentionTemplate):
@@ -99,7 +98,8 @@ class TensorAttention(AttentionTemplate):
     def _tiles_that_fit(self) -> list[tuple[int, int, int]]:
         """Each shape with the most keys that it has room and use for."""
         length, tiles = self.found.output.length.bounds[1], []
-        most = MOST_LIVE - (EDGE_REGISTERS if self.band or length == math.inf else 0)
+        has_edges = self.band or self.found.output.stop.exact_div(max(DEPTHS)) is None
+        most = MOST_LIVE - (EDGE_REGISTERS if has_edges else 0)
         for warps, height in SHAPES:
             staged = [keys for keys in DEPTHS if self._can_stage(keys, warps * CUDA_WARP)]
             fitting = [n for n in staged if self._live_registers(warps, height, n) <= most]
