@@ -16,7 +16,6 @@ from fusetir.passes.branches import OutlineBranches
 from fusetir.passes.grouping.api import GroupOps
 from fusetir.passes.grouping.fences import FenceWrites
 from fusetir.passes.legalization.api import (
-    LegalizeForGPU,
     StoreChannelsLast,
     WriteOutChoices,
     dispatch,
@@ -86,9 +85,9 @@ def run_phases(
 
 def _passes_of(phase: Phase, target: tvm.target.Target, schedules: bool) -> list[Any]:
     match phase:
-        case Phase.LOWERING if is_gpu(target):
-            return [lower_operators(LegalizeForGPU(), keeps_codes=True), WriteOutChoices()]
-        case Phase.LOWERING if schedules:
+        case Phase.LOWERING if is_gpu(target) or schedules:
+            if is_gpu(target):
+                require_kernel_support("Optimizing for a GPU", "use FuseTIRPlus and then dlight")
             return [
                 lower_operators(legalize(), keeps_codes=True),
                 WriteOutChoices(),

@@ -5,7 +5,7 @@ from typing import Any
 from tvm import relax
 from tvm.ir.transform import Sequential
 
-from fusetir.compat.kernels import SUPPORTS_KERNELS, require_kernel_support
+from fusetir.compat.kernels import SUPPORTS_KERNELS
 from fusetir.module_pass import Pass
 
 
@@ -39,16 +39,6 @@ def dispatch() -> list[Any]:
     from fusetir.passes.legalization.scans import LegalizeScans
 
     return [sampling, LegalizeScans(), sorting]
-
-
-class LegalizeForGPU(Pass):
-    """`legalize`, with the layouts that tensor cores need."""
-
-    def __init__(self) -> None:
-        require_kernel_support("Optimizing for a GPU", "use FuseTIRPlus and then dlight")
-        from fusetir.passes.legalization.layouts import with_channels_last
-
-        super().__init__(lambda mod: legalize()(with_channels_last(mod)))
 
 
 class WriteOutChoices(Pass):

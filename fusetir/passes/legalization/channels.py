@@ -1,4 +1,4 @@
-"""Stores the tensors between convolutions with their channels last, which a CPU's vectors want.
+"""Stores the tensors between convolutions with their channels last.
 
     y = conv(x, W)               y_last = conv_1(to_last(x), W_last)
     z = relu(y)         ->       z_last = relu_1(y_last)
@@ -7,6 +7,9 @@
 Each callee is the same computation with its buffers' axes permuted, so any choice of layouts is
 right. The layout starts at a convolution that gains from it, and spreads to all that keeps the
 channels where they are.
+
+A CPU's vectors then run along the outputs' channels. Tensor cores sum along the inputs' channels,
+where padding never cuts a vector. A GPU gains nothing from it without them.
 """
 
 from __future__ import annotations
@@ -21,14 +24,15 @@ import tvm_ffi
 from tvm import ir, relax, s_tir, tirx, topi
 
 from fusetir.analysis.anatomy import LARGEST_WINDOW
-from fusetir.analysis.products import factors_of
+from fusetir.analysis.products import HALF_TYPES, factors_of
+from fusetir.backends.gpu.device import Device
 from fusetir.ir.kernel import Kernel
 from fusetir.ir.node import deep_recursion
 from fusetir.ir.tir import find
 from fusetir.ir.values import Tensor, loads_in
 from fusetir.passes.grouping.callees import Callees
 from fusetir.passes.grouping.effects import writes_in_place
-from fusetir.queries import functions_by_name, is_for_another_compiler, subexpressions
+from fusetir.queries import functions_by_name, is_for_another_compiler, is_gpu, subexpressions
 from fusetir.reading.calls import KernelCall
 
 FEWEST_CHANNELS = 8
@@ -41,9 +45,10 @@ Order = tuple[int, ...]
 
 @deep_recursion()
 def with_channels_stored_last(mod: tvm.IRModule) -> tvm.IRModule:
-    if writes_in_place(mod):
+    target = tvm.target.Target.current()
+    if writes_in_place(mod) or (is_gpu(target) and not Device.of(target).has_tensor_cores):
         return mod
-    mutator, changed = _ChannelsLast(mod.clone()), False
+    mutator, changed = _ChannelsLast(mod.clone(), is_gpu(target)), False
     for name, function in functions_by_name(mod, relax.Function).items():
         is_ours = not is_for_another_compiler(function) and not function.attrs.get("Primitive")
         calls = filter(None, map(KernelCall.of, subexpressions(function)))
@@ -65,9 +70,9 @@ class _Reading:
 
 @relax.expr_functor.mutator
 class _ChannelsLast(relax.PyExprMutator):
-    def __init__(self, mod: tvm.IRModule) -> None:
+    def __init__(self, mod: tvm.IRModule, on_gpu: bool) -> None:
         super().__init__(mod)
-        self.mod, self.callees = mod, Callees(mod, on_gpu=False)
+        self.mod, self.on_gpu, self.callees = mod, on_gpu, Callees(mod, on_gpu=on_gpu)
         self.twins: dict[Any, Any] = {}
         """For a variable of the current block, the same tensor with its channels last."""
         self.permuted: dict[Any, Any] = {}
@@ -102,6 +107,8 @@ class _ChannelsLast(relax.PyExprMutator):
     def weight_of(self, call: KernelCall) -> int | None:
         """The position of the weight, if the call is a convolution to store channels last."""
         filters = [n for n, each in enumerate(call.arguments) if _is_filter(each, call.call.ty)]
+        if self.on_gpu:
+            filters = [n for n in filters if _suits_tensor_cores(call.arguments[n])]
         reading = self._read(call) if filters else None
         if reading is None or not 3 <= len(reading.result.shape) <= 5:
             return None
@@ -137,7 +144,7 @@ class _ChannelsLast(relax.PyExprMutator):
         for position, argument in enumerate(call.arguments):
             rank = getattr(argument.ty, "ndim", 0)
             if position == weight:
-                orders[position] = (*range(2, rank), 1, 0)
+                orders[position] = _to_last(rank) if self.on_gpu else (*range(2, rank), 1, 0)
                 argument = self._transposed(argument, orders[position])
             elif argument in self.twins or (weight is not None and rank == call.call.ty.ndim):
                 orders[position] = _to_last(rank)
@@ -183,6 +190,13 @@ def _is_filter(argument: Any, result: Any) -> bool:
         inputs * math.prod(window) >= FEWEST_TERMS and 1 < math.prod(window) <= LARGEST_WINDOW
     )
     return is_heavy and outputs == channels and batch * math.prod(image) >= FEWEST_PIXELS
+
+
+def _suits_tensor_cores(weight: Any) -> bool:
+    """Unless the inputs' channels fill vectors, the gain would not pay for permuting a weight."""
+    inputs = getattr(weight.ty.shape.values[1], "value", 1)
+    gains = inputs > 1 if _is_constant(weight) else inputs % FEWEST_CHANNELS == 0
+    return gains and str(weight.ty.dtype) in HALF_TYPES
 
 
 def _keeps_channels(reading: _Reading, orders: Mapping[int, Order]) -> bool:

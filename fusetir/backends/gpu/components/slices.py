@@ -218,7 +218,7 @@ class Ring:
         )
 
     def _address(self, stage: Index, line: Index, chunk: Index) -> Index:
-        spread = min(self.pitch // CHUNK, 8)
+        spread = math.gcd(self.pitch // CHUNK, 8)
         # With only the low digit permuted, chunks 8 apart share a register for their address.
         parts = (FromIndex(part % spread, "int32") for part in (chunk, line // (8 // spread)))
         permuted = chunk // spread * spread + apply("bit_xor", *parts)

@@ -1,6 +1,6 @@
 """Half-precision products on tensor cores, with float32 sums.
 
-Four warps, two by two, compute one tile of the output. Slices of both operands go round a ring in
+Four or eight warps compute one tile of the output. Slices of both operands go round a ring in
 shared memory, so that several are on their way while one is multiplied.
 """
 
@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from fusetir.analysis.accesses import points
 from fusetir.analysis.products import LONGEST_PERIOD
@@ -26,7 +26,7 @@ from fusetir.backends.gpu.components.slices import (
     vector_lanes,
 )
 from fusetir.backends.gpu.counting import VectorWork, work_of_stores
-from fusetir.backends.gpu.machine import Work
+from fusetir.backends.gpu.machine import SHARED_BYTES, SHARED_BYTES_RESERVED, Work
 from fusetir.backends.gpu.template import Grid
 from fusetir.backends.template import TileChoices
 from fusetir.codegen import ptx
@@ -40,9 +40,16 @@ from fusetir.partition.backend import Candidate
 from fusetir.report import Reason
 
 SIDES = (128, 64, 32)
-WARPS = 4
-THREADS = WARPS * CUDA_WARP
-MOST_STAGES = 4
+MORE_SIDES = (256, 192, 96)
+"""For copied operands, where these leave no ragged tile. They make whole waves likelier."""
+FOUR_WARPS_AREA = 128 * 128
+"""A larger tile has eight, since a warp holds at most 64 by 64 totals."""
+LONG_SUM = 2048
+"""Terms beside which a tile's start and its epilogue take little time."""
+MOST_STAGES = 6
+ENOUGH_STAGES = 3
+"""With fewer, only one slice is ever on its way. That costs more than a resident block does."""
+MOST_RESIDENT = 4
 MOST_HELD = 32
 """Elements of an operand's next slice in one thread's registers, where it cannot be copied."""
 MOST_PADDING = 1.5
@@ -66,14 +73,18 @@ class TensorContraction(ProductTemplate):
 
     def candidates(self) -> Iterator[Candidate]:
         operands = self.operands
-        for sides in itertools.product(*(sides_for(each.width_axes, SIDES) for each in operands)):
+        for sides in itertools.product(*map(self._sides_for, operands)):
+            if not self._is_worth_pricing(sides):
+                continue
             held = [side for each, side in zip(operands, sides, strict=True) if not each.is_copied]
             # The largest tile's totals take 128 registers, which leaves none for a slice.
             if held and min(sides) == max(SIDES):
                 continue
             for depth in DEPTHS:
-                fits = max(held, default=0) * depth <= MOST_HELD * THREADS
-                if depth == min(DEPTHS) or (fits and self.anatomy.length > 2 * depth):
+                fits = max(held, default=0) * depth <= MOST_HELD * _threads(sides)
+                # Each thread copies whole chunks.
+                is_even = not any(side * depth % (CHUNK * _threads(sides)) for side in sides)
+                if is_even and (depth == min(DEPTHS) or (fits and self.anatomy.length > 2 * depth)):
                     yield self._priced(sides, depth)
 
     def blocks(self, tile: TileChoices) -> Index:
@@ -91,9 +102,33 @@ class TensorContraction(ProductTemplate):
         sides = (self.product.rows, tile["rows"]), (self.product.columns, tile["columns"])
         return Tiling(self.product.batch, sides[::-1] if tile["rows_first"] else sides)
 
-    def interleaves(self, columns: int) -> bool:
+    def interleaves(self, sides: Sequence[int]) -> bool:
         """Whether the right operand's columns are reordered, for 16-byte stores."""
-        return self._can_interleave and columns >= 2 * INTERLEAVED_COLUMNS
+        return self._can_interleave and sides[1] // _warps(sides)[1] % INTERLEAVED_COLUMNS == 0
+
+    def _sides_for(self, operand: Operand) -> list[int]:
+        width, more = volume(operand.width_axes), list[int]()
+        if all(each.is_copied for each in self.operands):
+            more = [side for side in MORE_SIDES if width.exact_div(side) is not None]
+        return more + sides_for(operand.width_axes, SIDES)
+
+    def _is_worth_pricing(self, sides: Sequence[int]) -> bool:
+        if math.prod(sides) <= FOUR_WARPS_AREA:
+            return max(sides) <= 4 * min(sides)
+        # Such a block has its processor to itself, so nothing is multiplied during its epilogue.
+        tile = {"rows": sides[0], "columns": sides[1], "rows_first": 0}
+        is_one_wave = self.blocks(tile).typical <= self.device.processors
+        is_long = self.anatomy.length >= LONG_SUM
+        return math.prod(sides) <= 2 * FOUR_WARPS_AREA and (is_one_wave or is_long)
+
+    def _stages(self, blocks: int, stage_bytes: int, slices: int) -> int:
+        """As many as leave room for a processor's share of the blocks, or else for a few."""
+        resident = min(-(-max(blocks, 1) // self.device.processors), MOST_RESIDENT)
+        room = min(SHARED_BYTES // resident - SHARED_BYTES_RESERVED, self.device.most_shared_bytes)
+        if not all(each.is_copied for each in self.operands):
+            room = min(room, self.device.shared_bytes)
+        enough = min(ENOUGH_STAGES, self.device.most_shared_bytes // stage_bytes)
+        return max(min(max(room // stage_bytes, enough), MOST_STAGES, slices + 1), 2)
 
     @derived
     def _can_interleave(self) -> bool:
@@ -119,17 +154,22 @@ class TensorContraction(ProductTemplate):
         slicing = Slicing(depth, **window)
         slices = -(-self.anatomy.length // (depth * slicing.period)) * slicing.period
         stage_bytes = sum(sides) * depth * 2
-        stages = max(min(MOST_STAGES, self.device.shared_bytes // stage_bytes, slices + 1), 2)
+        tile = {"rows": sides[0], "columns": sides[1], "depth": depth, **window}
+        tile["rows_first"] = int(self._rows_first)
+        stages, threads = (
+            self._stages(self.blocks(tile).typical, stage_bytes, slices),
+            _threads(sides),
+        )
 
-        fragments = [side // 2 // FRAGMENT for side in sides]
+        fragments = _fragments(sides)
         multiplies = fragments[0] * fragments[1] * 2
         step = Work(multiplies, multiplies=multiplies).plus(FRAGMENT_WORK, sum(fragments))
         work = Work(exchanges=2 * slices).plus(step, slices * depth // FRAGMENT)
         live = multiplies * 4 + 2 * 4 * sum(fragments)
         for operand, side in zip(self.operands, sides, strict=True):
-            staging = operand.work(side, slicing, THREADS, is_periodic=bool(window))
+            staging = operand.work(side, slicing, threads, is_periodic=bool(window))
             work = work.plus(staging, slices + (stages - 1) * (not operand.is_copied))
-            live += 0 if operand.is_copied else 2 * side * depth // THREADS
+            live += 0 if operand.is_copied else 2 * side * depth // threads
         if all(operand.is_copied for operand in self.operands):
             # Of the slices that are on their way together, a thread waits for only one.
             trips, awaited = max(slices / (stages - 1) - 1, 0), work.cached_bytes / (stages - 1)
@@ -137,14 +177,13 @@ class TensorContraction(ProductTemplate):
         else:
             work = work.plus(Work(waits=slices))
 
-        lanes = CHUNK if self.interleaves(sides[1]) else 2
+        lanes = CHUNK if self.interleaves(sides) else 2
         epilogue = self._epilogues[lanes]
         work = work.plus(epilogue.work(neighbours=4), multiplies * 4 / lanes)
         work = work.plus(Work(waits=bool(epilogue.loaded)))
-        tile = {"rows": sides[0], "columns": sides[1], "depth": depth, **window}
         return self.priced(
-            tile | {"rows_first": int(self._rows_first)},
-            (CUDA_WARP, WARPS),
+            tile,
+            (CUDA_WARP, threads // CUDA_WARP),
             work,
             live_registers=live,
             shared_bytes=stages * stage_bytes,
@@ -155,12 +194,28 @@ class TensorContraction(ProductTemplate):
         """The period and the run under which a gather's pattern repeats, if there are such."""
         for operand, side in zip(self.operands, sides, strict=True):
             if operand.order is Order.GATHERED:
-                run, slices = depth * side // THREADS, -(-self.anatomy.length // depth)
+                run, slices = depth * side // _threads(sides), -(-self.anatomy.length // depth)
                 period = max(min(operand.window // math.gcd(operand.window, run), slices), 1)
                 padded = -(-slices // period) * period
                 fits = period <= LONGEST_PERIOD and padded <= MOST_PADDING * slices
                 return {"period": period, "run": run} if fits else {}
         return {}
+
+
+def _warps(sides: Sequence[int]) -> tuple[int, int]:
+    """Along the rows and along the columns."""
+    if math.prod(sides) <= FOUR_WARPS_AREA:
+        return 2, 2
+    return (4, 2) if sides[0] > sides[1] or sides[1] % (4 * FRAGMENT) else (2, 4)
+
+
+def _threads(sides: Sequence[int]) -> int:
+    return math.prod(_warps(sides)) * CUDA_WARP
+
+
+def _fragments(sides: Sequence[int]) -> list[int]:
+    """Of one warp, along each side."""
+    return [side // warps // FRAGMENT for side, warps in zip(sides, _warps(sides), strict=True)]
 
 
 def _interleaved(column: Index) -> Index:
@@ -183,18 +238,19 @@ class _Writer:
         self.spans = spans[::-1] if tile["rows_first"] else spans
         place = Substitution(self.at_batch)
         self.limit = place(self.reduction.limit)
-        rows, columns = tile["rows"], tile["columns"]
-        (left, right), interleaves = template.operands, template.interleaves(columns)
+        rows, columns = sides = tile["rows"], tile["columns"]
+        (left, right), interleaves = template.operands, template.interleaves(sides)
         shared = self.slicing, self.stages, place
         self.rings = (
             Ring(code, grid, left, rows, *shared),
             Ring(code, grid, right, columns, *shared, _interleaved if interleaves else None),
         )
-        self.warp = Across(grid.y.index // 2, 2), Across(grid.y.index % 2, 2)
-        self.fragments = rows // 2 // FRAGMENT, columns // 2 // FRAGMENT
+        down, beside = _warps(sides)
+        self.warp = Across(grid.y.index // beside, down), Across(grid.y.index % beside, beside)
+        self.fragments = _fragments(sides)
         lanes = CHUNK if interleaves else 2
         eighth = Axis.fresh(self.fragments[0] * 2)
-        self.layout = result_layout(grid, self.warp, eighth, columns // 2, lanes)
+        self.layout = result_layout(grid, self.warp, eighth, columns // beside, lanes)
         self.total = self.layout.allocate(code, "total", self.reduction.inits[0].dtype)
 
     def write(self) -> None:
