@@ -65,7 +65,7 @@ KERNELS = {
     "stream": (quantised, quantised_in_numpy, ((8, 40), "int8"), (2, 40)),
     "split-product": (op.matmul, np.matmul, half(5, 1024), half(1024, 8)),
     "attention": (attention, attention_in_numpy, (40, 8), (20, 8), (40, 8)),
-    "tensor-attention": (attention, attention_in_numpy, half(70, 8), half(20, 8), half(70, 8)),
+    "tensor-attention": (attention, attention_in_numpy, half(70, 8), half(75, 8), half(70, 8)),
 }
 
 
