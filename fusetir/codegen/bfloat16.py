@@ -20,10 +20,6 @@ def is_emulated(dtype: str, device: Dialect) -> bool:
     return dtype == "bfloat16" and not device.has_bfloat16
 
 
-def type_in_memory(dtype: str, device: Dialect) -> str:
-    return "uint16" if is_emulated(dtype, device) else dtype
-
-
 def from_bits(bits: Any) -> Any:
     return tirx.reinterpret(as_wide_as(bits, "float32"), cast(bits, "uint32") << _u32(16))
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from fusetir.codegen import bfloat16
+from fusetir.codegen import bfloat16, float8
 from fusetir.codegen.accuracy import accurately, float64_literal
 from fusetir.codegen.contraction import PRODUCTS, with_accumulation_fused, with_exact_product_fused
 from fusetir.codegen.dialect import Dialect
@@ -32,6 +32,13 @@ Assignment = tuple[Load, Value]
 LONGEST_UNROLLED_REDUCTION = 64
 LONGEST_PORTABLE_VECTOR = 4
 """Metal and WGSL have no vector of more elements."""
+
+
+def type_in_memory(dtype: str, device: Dialect) -> str:
+    """An integer stands in for a float that the device lacks."""
+    if float8.is_emulated(dtype, device):
+        return "int8"
+    return "uint16" if bfloat16.is_emulated(dtype, device) else dtype
 
 
 class Code(Expressions):
@@ -65,7 +72,7 @@ class Code(Expressions):
     ) -> Tensor:
         """Registers, or memory that the block shares."""
         tensor = Tensor(name, (Index.of(length),), dtype, scope, widened)
-        held = bfloat16.type_in_memory(tensor.stored_type, self.device)
+        held = type_in_memory(tensor.stored_type, self.device)
         if self._pool and scope == "shared":
             self._pool.add(tensor, held)
         else:
@@ -158,6 +165,8 @@ class Code(Expressions):
                 )
 
     def _translate(self, node: Node) -> Any:
+        if not self.device.has_float8 and (converted := self._through_bytes(node)) is not None:
+            return converted
         match node:
             case Load(tensor) if bfloat16.is_emulated(tensor.stored_type, self.device):
                 return self._in_register(bfloat16.from_bits(self._read(node)))
@@ -180,6 +189,22 @@ class Code(Expressions):
             case Reduction():
                 return self._reduce(node)
         return super()._translate(node)
+
+    def _through_bytes(self, node: Node) -> Any | None:
+        """The node, if it loads, makes or takes apart an 8-bit float."""
+        match node:
+            case Load(tensor) if tensor.stored_type in float8.FORMATS:
+                byte = self._read(node)
+            case Op("cast" | "round", (source,), dtype) if dtype in float8.FORMATS:
+                wide = self._in_register(cast(self.evaluate(source), "float32"))
+                byte = float8.to_bits(wide, dtype, saturates=True)
+            case Op("tirx.reinterpret", (source,), dtype) if dtype in float8.FORMATS:
+                byte = cast(self.evaluate(source), "int8")
+            case Op("tirx.reinterpret", (source,), dtype) if source.dtype in float8.FORMATS:
+                return self._in_register(cast(self._stored(source.dtype, source), dtype))
+            case _:
+                return None
+        return self._in_register(float8.from_bits(self._in_register(byte), node.dtype))
 
     def _quotient_early(self, quotient: Quotient) -> Any:
         """Divide in the outermost scope that can, which is always safe for plain indices."""
@@ -257,13 +282,18 @@ class Code(Expressions):
     def _stored(self, dtype: str, value: Value) -> Any:
         if isinstance(value, Load) and value.tensor.stored_type == dtype:
             return self._bind(self._read(value))
-        if isinstance(value, Op) and value.name in ("cast", "round") and dtype == value.dtype:
-            # Storing rounds anyway.
-            value = value.args[0] if is_float(dtype) else value
+        # Storing rounds anyway. But a cast to an 8-bit float also saturates, which a copy must not.
+        rounds = (
+            is_float(dtype) and dtype == value.dtype and not float8.is_emulated(dtype, self.device)
+        )
+        if rounds and isinstance(value, Op) and value.name in ("cast", "round"):
+            value = value.args[0]
         return self._narrow(self.evaluate(value), dtype)
 
     def _narrow(self, expr: Any, dtype: str) -> Any:
         """`expr` as memory holds that type."""
+        if float8.is_emulated(dtype, self.device):
+            return float8.to_bits(self._in_register(expr), dtype, saturates=False)
         if bfloat16.is_emulated(dtype, self.device):
             return bfloat16.to_bits(cast(expr, "float32"), self.device)
         return narrow(expr, dtype)

@@ -22,6 +22,10 @@ class Dialect(Protocol):
     def has_bfloat16(self) -> bool: ...
 
     @property
+    def has_float8(self) -> bool:
+        """Whether its kernels may name the type."""
+
+    @property
     def has_nan_extrema(self) -> bool:
         """Whether it has PTX's `max.NaN` and `min.NaN`."""
 

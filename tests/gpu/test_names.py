@@ -59,7 +59,7 @@ def test_nvcc_takes_any_name_in_kernels_of_tvms_own_too():
     sizes = [tirx.Var(name, "int64") for name in ("threadIdx", "seq len")]
     x, builder = relax.Var("a/b", relax.TensorType(sizes, "float32")), relax.BlockBuilder()
     with builder.function("main", [x]):
-        builder.emit_func_output(relax.op.exp(relax.op.cumsum(x, 1)))
+        builder.emit_func_output(relax.op.exp(relax.op.sort(x, 1)))
     assert len(compile_kernels(fusetir.optimize(H100)(builder.get()), H100)) > 1
 
 

@@ -96,7 +96,7 @@ def test_slices_that_follow_a_window_hold_each_term_once(image, filters, window,
 
 
 def test_a_padded_image_is_gathered_without_a_branch_for_each_element():
-    specs = ((8, 128, 28, 28), F16), ((128, 128, 3, 3), F16)
+    specs = ((8, 124, 28, 28), F16), ((128, 124, 3, 3), F16)  # These channels stay first.
     mod = module(lambda x, w: op.nn.conv2d(x, w, padding=1), *specs)
     (kernel,) = compile_kernels(fusetir.optimize(H100)(mod), H100)
     assert kernel.stack_bytes == 0
@@ -139,7 +139,7 @@ def test_dequantisation_folds_into_the_loads():
         ((80, 96), "int8"),
         ((80, 1), F16),
     )
-    assert used == ["contraction"]
+    assert used == ["stream"]
 
 
 def attention(q, k, v, mask=None):

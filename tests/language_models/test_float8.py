@@ -5,6 +5,7 @@ import math
 import ml_dtypes
 import numpy as np
 import pytest
+import tvm
 from tvm import relax, te, tirx
 from tvm.relax import op
 
@@ -14,9 +15,12 @@ from fusetir.tools.verification.budget import Budget
 from fusetir.tools.verification.unfused import Conditions, Unfused
 from tests.gpu.support import H100, module
 
+A100 = tvm.target.Target("nvidia/nvidia-a100", host="llvm")
+
 
 @pytest.mark.parametrize("dtype", ["float8_e4m3fn", "float8_e5m2"])
-def test_the_runner_and_the_reference_convert_as_numpy_does_but_saturate(dtype):
+@pytest.mark.parametrize("target", [H100, A100], ids=["native", "emulated"])
+def test_the_runner_and_the_reference_convert_as_numpy_does_but_saturate(dtype, target):
     def decoded(bits):
         return te.compute((256,), lambda i: tirx.reinterpret(dtype, bits[i]).astype("float32"))
 
@@ -31,7 +35,7 @@ def test_the_runner_and_the_reference_convert_as_numpy_does_but_saturate(dtype):
     largest = float(ml_dtypes.finfo(dtype).max)
     expected = codes, np.clip(halves, -largest, largest).astype(dtype), codes
     reference = Unfused(mod, "main", Conditions(Budget(math.inf), widens_sums=True))
-    on_the_runner = run_kernels(fusetir.optimize(H100)(mod), H100, args)
+    on_the_runner = run_kernels(fusetir.optimize(target)(mod), target, args)
     for results in on_the_runner, reference.run(args, "plain", is_large=False):
         assert results[1].dtype == dtype
         for actual, wanted in zip(results, expected, strict=True):

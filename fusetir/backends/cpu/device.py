@@ -36,6 +36,7 @@ class Cpu:
     kind = "llvm"
     has_int64 = True
     has_bfloat16 = False
+    has_float8 = False
     has_nan_extrema = False
 
     @staticmethod

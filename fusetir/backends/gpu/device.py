@@ -106,6 +106,11 @@ class Device:
         return self.capability >= 80
 
     @property
+    def has_float8(self) -> bool:
+        # The translation to WGSL has its own stand-in.
+        return self.capability >= 89 or self.kind == "webgpu"
+
+    @property
     def has_nan_extrema(self) -> bool:
         return self.capability >= 80
 

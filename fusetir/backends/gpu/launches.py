@@ -15,8 +15,7 @@ from fusetir.backends.gpu.machine import REGISTERS
 from fusetir.backends.gpu.serial import SerialLaunch
 from fusetir.backends.gpu.template import Grid, Template
 from fusetir.backends.template import KernelLaunch, TemplateLaunch
-from fusetir.codegen.bfloat16 import type_in_memory
-from fusetir.codegen.code import Code
+from fusetir.codegen.code import Code, type_in_memory
 from fusetir.codegen.pool import SharedPool
 from fusetir.codegen.wgsl.translation import in_wgsl
 from fusetir.ir.dtypes import bytes_of, is_float

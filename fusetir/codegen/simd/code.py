@@ -18,7 +18,6 @@ from fusetir.codegen import bfloat16
 from fusetir.codegen.code import Assignment, Code
 from fusetir.codegen.contraction import with_accumulation_fused
 from fusetir.codegen.dialect import Dialect
-from fusetir.codegen.simd import float8
 from fusetir.codegen.simd.elementary import expanded, has_expansion
 from fusetir.codegen.simd.frames import REGISTERS, Frame, registers
 from fusetir.codegen.simd.lanes import Lane, invariants, lane_of, lane_picks, lane_stride, width_of
@@ -210,19 +209,7 @@ class SimdCode(Code):
             case Op("cast", (source,), "float16" | "bfloat16") if _fits_a_byte(source):
                 # It needs no rounding.
                 return self._in_register(cast(self.evaluate(source), "float32"))
-            case Load(tensor) if tensor.stored_type in float8.FORMATS:
-                return self._from_float8(self._read(node), node.dtype)
-            case Op("cast" | "round", (source,), dtype) if dtype in float8.FORMATS:
-                wide = self._in_register(cast(self.evaluate(source), "float32"))
-                return self._from_float8(float8.to_bits(wide, dtype, saturates=True), dtype)
-            case Op("tirx.reinterpret", (source,), dtype) if dtype in float8.FORMATS:
-                return self._from_float8(cast(self.evaluate(source), "int8"), dtype)
-            case Op("tirx.reinterpret", (source,), dtype) if source.dtype in float8.FORMATS:
-                return self._in_register(cast(self._stored(source.dtype, source), dtype))
         return super()._translate(node)
-
-    def _from_float8(self, byte: Any, dtype: str) -> Any:
-        return self._in_register(float8.from_bits(self._in_register(byte), dtype))
 
     def _quotient_early(self, quotient: Any) -> Any:
         """Where it stands: an outer scope may be outside the thread. LLVM hoists it."""
@@ -351,19 +338,11 @@ class SimdCode(Code):
         yield
         self._mask, self.known = outer, self.known.parents
 
-    def _stored(self, dtype: str, value: Value) -> Any:
-        if dtype in float8.FORMATS and isinstance(value, Op):
-            # A cast is not left to the store, which keeps an infinity as a copy must.
-            return self._narrow(self.evaluate(value), dtype)
-        return super()._stored(dtype, value)
-
     def _stored_in(self, target: Load, value: Value) -> Any:
         held = self._stored(target.tensor.stored_type, value)
         return broadcast(held, max(width_of(target), width_of(value)))
 
     def _narrow(self, expr: Any, dtype: str) -> Any:
-        if dtype in float8.FORMATS:
-            return float8.to_bits(self._in_register(expr), dtype, saturates=False)
         held = super()._narrow(expr, dtype)
         return cast(held, "int8") if dtype == "bool" else held
 

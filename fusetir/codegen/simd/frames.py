@@ -8,7 +8,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
-from fusetir.codegen.simd.float8 import FORMATS
+from fusetir.codegen.float8 import FORMATS
 from fusetir.codegen.simd.lanes import Lane
 from fusetir.ir.dtypes import bytes_of
 from fusetir.ir.index import Index

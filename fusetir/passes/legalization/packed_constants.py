@@ -25,7 +25,7 @@ FEWEST_CODES = 4096
 
 
 def folded_but_for_codes(mod: tvm.IRModule, fold: Any) -> tvm.IRModule:
-    hidden, constants = mod.clone(), {}
+    hidden, constants = mod.clone(), dict[Any, Any]()
     for name, function in functions_by_name(mod, relax.Function).items():
         if variables := {each: ir.Var("codes", each.ty) for each in _codes_in(function, mod)}:
             hidden[name] = graph.replace_constants(mod, function, _looked_up_in(variables))

@@ -7,7 +7,7 @@ from typing import Any
 
 from tvm import tirx
 
-from fusetir.codegen.simd import float8
+from fusetir.codegen import float8
 from fusetir.errors import FusionError
 from fusetir.fusion.lifting import lift_loops
 from fusetir.ir.dtypes import is_plain

@@ -45,7 +45,10 @@ using __nv_fp8_storage_t = unsigned char;
 using __nv_fp8x2_storage_t = unsigned short;
 using __nv_fp8_e4m3 = runner::Float8<3, 0x7e>;
 using __nv_fp8_e5m2 = runner::Float8<2, 0x7b>;
-struct __nv_fp8_e8m0 { unsigned char __x; };
+struct __nv_fp8_e8m0 {
+  unsigned char __x;
+  explicit operator double() const { return __x == 0xff ? __builtin_nan("") : __builtin_ldexp(1, __x - 127); }
+};
 
 #define VECTORS(format)                                                          \
   using __nv_fp8x2_##format = runner::Packed<__nv_fp8_##format, unsigned short>; \

@@ -11,7 +11,7 @@ from fusetir.testing.programs.operators.base import Chooser, Drawn, Operator, Va
 from fusetir.testing.programs.operators.windows import Matmul
 from fusetir.testing.programs.tensors import Tensor, require
 
-FIELDS = {
+FIELDS: dict[str, tuple[str, bounds.Function]] = {
     "byte": ("{}", lambda codes: codes),
     "low": ('R.bitwise_and({}, R.const(15, "int8"))', lambda codes: codes & 15),
     "high": ('R.right_shift({}, R.const(2, "int8"))', lambda codes: codes >> 2),

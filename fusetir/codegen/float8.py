@@ -1,4 +1,7 @@
-"""8-bit floats, as bytes. TVM's own conversions on a CPU are wrong for zero, subnormals and NaN."""
+"""8-bit floats as bytes, for a device that does not have them.
+
+TVM's own stand-ins are wrong for zero, subnormals and NaN, and fail on bindings and local arrays.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +9,7 @@ from typing import Any, NamedTuple
 
 from tvm import tirx
 
+from fusetir.codegen.dialect import Dialect
 from fusetir.ir.tir import as_wide_as, broadcast, cast, lanes_of
 
 
@@ -21,8 +25,12 @@ FORMATS = {E4M3: Format(3, 7, 0x7F), E5M2: Format(2, 15, 0x7C)}
 _NAN = 0x7F
 
 
+def is_emulated(dtype: str, device: Dialect) -> bool:
+    return dtype in FORMATS and not device.has_float8
+
+
 def from_bits(byte: Any, dtype: str) -> Any:
-    """The float32 that an int8 stands for, by way of float16, which a CPU converts from."""
+    """The float32 that an int8 stands for, by way of float16, which devices convert from."""
     bits = cast(byte, "int16")
     if dtype == E5M2:
         return _from_half(bits << _i16(8))
