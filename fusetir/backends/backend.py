@@ -63,6 +63,10 @@ class TemplateBackend(Generic[AnyDevice]):
     def splits(self, anatomy: Anatomy) -> SplitChoices:
         raise NotImplementedError
 
+    def padded(self, anatomy: Anatomy) -> tuple[Kernel, Kernel] | None:
+        """A copy of the kernel's operands and the kernel that reads it, if that may be faster."""
+        return None
+
     def can_launch(self, kernel: Kernel) -> bool:
         """Whether the device's API can take the kernel as one launch."""
         return True
@@ -100,8 +104,11 @@ class TemplateBackend(Generic[AnyDevice]):
         return self._offers[key]
 
     def launches(self, kernel: Kernel, candidate: Candidate) -> list[TemplateLaunch]:
-        """What carries out a candidate that was offered for `kernel`: two launches for a split."""
+        """What carries out a candidate that was offered for `kernel`, in one to three launches."""
         anatomy = Anatomy(kernel.flattened())
+        if candidate.padding and (both := self.padded(anatomy)):
+            rest = self.launches(both[1], replace(candidate, padding=None))
+            return [self._launch(Anatomy(both[0]), candidate.padding), *rest]
         if candidate.combining is None:
             return [self._launch(anatomy, candidate)]
         parts, whole = map(Anatomy, self.splits(anatomy).halves(candidate.split))
@@ -116,7 +123,13 @@ class TemplateBackend(Generic[AnyDevice]):
         split = list(self._split_candidates(splits))
         candidates = split if split and splits.are_needed else [*unsplit.candidates, *split]
         called = [replace(each, seconds=each.seconds + self.call_seconds) for each in candidates]
-        return Offer(_ranked(called), unsplit.declined)
+        return Offer(_ranked([*called, *self._padded_candidates(anatomy)]), unsplit.declined)
+
+    def _padded_candidates(self, anatomy: Anatomy) -> Iterator[Candidate]:
+        if (both := self.padded(anatomy)) is not None:
+            copy = self._remembered(both[0]).best
+            for each in self.offer(both[1]).candidates[:TILES_PER_SPLIT]:
+                yield replace(each, seconds=each.seconds + copy.seconds, padding=copy)
 
     def _unsplit(self, anatomy: Anatomy) -> Offer:
         candidates: list[Candidate] = []

@@ -22,7 +22,7 @@ from fusetir.codegen.tiles import write_prefetch, write_tile
 from fusetir.ir.index import Index
 from fusetir.ir.node import Substitution
 from fusetir.ir.safety import as_padded_load
-from fusetir.ir.values import Const, Load, Value, all_of, below, choose
+from fusetir.ir.values import Const, Load, PaddedTensor, Value, all_of, below, choose
 
 
 class Staging:
@@ -64,12 +64,14 @@ class Staging:
         if (padded := as_padded_load(value)) is None:
             return False
         load, exists = padded
+        first = Substitution({tile.lane: Index.of(0)})
+        if isinstance(load.tensor, PaddedTensor):
+            exists = first(exists)
         # Its address is computed even where it does not exist, which a gather's cannot be.
         if tile.lane in exists.free or load.offset.reads_memory or load.tensor.widened:
             return False
         if vector_width(load, tile.lane) * load.tensor.itemsize != VECTOR_BYTES:
             return False
-        first = Substitution({tile.lane: Index.of(0)})
         with self._code.unrolled(*tile.steps):
             ptx.copy_async(self._code, first(target), first(load), exists)
         return True

@@ -77,6 +77,10 @@ class Tensor:
         return Load(self.flat, (Index.of(offset),))
 
 
+class PaddedTensor(Tensor):
+    """One whose lines are filled up with zeros to whole vectors, which may be read with them."""
+
+
 class Value(Node):
     """A scalar of a declared type."""
 

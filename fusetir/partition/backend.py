@@ -38,6 +38,8 @@ class Candidate:
     """Parts that the reduction is cut into. The fields above are then for computing the parts."""
     combining: Candidate | None = None
     """How a second launch combines the parts. Its price is included in `seconds`."""
+    padding: Candidate | None = None
+    """How a launch before all others copies operands into aligned lines. So is its price."""
 
     def to_dict(self) -> dict[str, Any]:
         """The candidate in a form that `json.dumps` takes."""
@@ -46,12 +48,13 @@ class Candidate:
     @staticmethod
     def from_dict(data: Mapping[str, Any]) -> Candidate:
         launch = LaunchConfig(**{**data["launch"], "threads": tuple(data["launch"]["threads"])})
-        combining = data["combining"] and Candidate.from_dict(data["combining"])
-        return Candidate(**{**data, "launch": launch, "combining": combining})
+        others = {k: Candidate.from_dict(data[k]) for k in ("combining", "padding") if data.get(k)}
+        return Candidate(**{**data, "launch": launch, **others})
 
     def __str__(self) -> str:
         counts = {"stages": self.stages, "split": self.split}
         choices = {**self.tile, **{name: n for name, n in counts.items() if n > 1}}
+        choices |= {"padded": 1} if self.padding else {}
         return " ".join([self.template, *(f"{name}={n}" for name, n in choices.items())])
 
 

@@ -1,5 +1,7 @@
 """Products and attention on tensor cores, run with the instructions emulated."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import tvm
@@ -9,6 +11,7 @@ from tvm import relax
 from tvm.relax import op
 
 import fusetir
+from fusetir.backends.measurements import Measurements
 from fusetir.codegen import ptx
 from fusetir.testing import KernelFault, build_kernels, compile_kernels, device_source
 from tests.gpu.support import (
@@ -254,3 +257,24 @@ def test_the_runner_notices_a_missing_wait(monkeypatch):
     run = build_kernels(fusetir.optimize(H100)(module(linear, *specs)), H100, use_gpu=False)
     with pytest.raises(KernelFault):
         run(inputs(*specs))
+
+
+@pytest.mark.parametrize(
+    ("left", "right", "is_turned"),
+    [((34, 1027), (40, 1027), False), ((2, 36, "k"), ("k", 67), True)],
+    ids=["along the sum, which is split", "symbolic, and along the columns"],
+)
+def test_operands_are_right_when_their_lines_are_padded(left, right, is_turned, monkeypatch):
+    def padded_first(_self, _kernel, offer):
+        ranked = sorted(offer.candidates, key=lambda each: (not each.padding, -each.split))
+        return replace(offer, candidates=tuple(ranked))
+
+    monkeypatch.setattr(Measurements, "ranked", padded_first)
+    ours, theirs = (op.matmul, np.matmul) if is_turned else (op.linear, lambda x, w: x @ w.T)
+    used = check(ours, theirs, (left, F16), (right, F16), k=43)
+    assert used[:2] == ["map", "contraction" if is_turned else "split"]
+
+
+def test_a_large_product_with_an_odd_sum_is_padded():
+    scheduled = fusetir.optimize(H100)(module(op.linear, ((2048, 771), F16), ((1024, 771), F16)))
+    assert templates(scheduled) == ["map", "contraction"]

@@ -24,6 +24,7 @@ from fusetir.backends.template import KernelLaunch
 from fusetir.ir.kernel import Kernel, Opaque, Step
 from fusetir.report import Reason
 from fusetir.rewrites.fission import tensors_of
+from fusetir.rewrites.padding import with_padded_operands
 
 
 class GpuBackend(TemplateBackend[Device]):
@@ -50,6 +51,9 @@ class GpuBackend(TemplateBackend[Device]):
         if (scan := find_scan(anatomy.kernel)) is not None:
             return ScanSplits(anatomy.kernel, scan, self.device)
         return Splits(anatomy, self.device)
+
+    def padded(self, anatomy: Anatomy) -> tuple[Kernel, Kernel] | None:
+        return with_padded_operands(anatomy) if self.device.has_tensor_cores else None
 
     def can_launch(self, kernel: Kernel) -> bool:
         return can_launch(kernel, self.device)

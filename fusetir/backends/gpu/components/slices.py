@@ -22,7 +22,7 @@ from fusetir.codegen.code import Code
 from fusetir.codegen.dialect import CUDA_WARP
 from fusetir.codegen.layouts import Across, Layout, Span
 from fusetir.codegen.staging import Staging
-from fusetir.ir.index import Axis, Index
+from fusetir.ir.index import Axis, Index, volume
 from fusetir.ir.node import Substitution, derived
 from fusetir.ir.safety import as_padded_load
 from fusetir.ir.values import FromIndex, Load, Value, apply, loads_in
@@ -131,8 +131,11 @@ class Operand:
     @derived
     def _chunk(self) -> VectorWork:
         width, depth = self.width_axes, self.depth_axes
-        axes = depth + width if self.order is Order.ALONG_WIDTH else width + depth
-        return VectorWork([self.value], axes, CHUNK)
+        lines, line = (depth, width) if self.order is Order.ALONG_WIDTH else (width, depth)
+        if volume(line).exact_div(CHUNK) is None and self.order is not Order.GATHERED:
+            # Each line starts a chunk afresh, wherever the one before it ended.
+            return VectorWork([self.value], line, CHUNK, loops=lines)
+        return VectorWork([self.value], lines + line, CHUNK)
 
 
 def vector_lanes(access: Load, axes: Sequence[Axis]) -> int:

@@ -125,10 +125,11 @@ class TensorContraction(ProductTemplate):
         """As many as leave room for a processor's share of the blocks, or else for a few."""
         resident = min(-(-max(blocks, 1) // self.device.processors), MOST_RESIDENT)
         room = min(SHARED_BYTES // resident - SHARED_BYTES_RESERVED, self.device.most_shared_bytes)
-        if not all(each.is_copied for each in self.operands):
+        if all(each.is_copied for each in self.operands):
+            room = max(room, min(ENOUGH_STAGES * stage_bytes, self.device.most_shared_bytes))
+        else:
             room = min(room, self.device.shared_bytes)
-        enough = min(ENOUGH_STAGES, self.device.most_shared_bytes // stage_bytes)
-        return max(min(max(room // stage_bytes, enough), MOST_STAGES, slices + 1), 2)
+        return max(min(room // stage_bytes, MOST_STAGES, slices + 1), 2)
 
     @derived
     def _can_interleave(self) -> bool:
