@@ -34,10 +34,15 @@ def ends_of_epilogues(steps: Sequence[Step], outputs: Collection[Tensor]) -> set
     # Where two epilogues meet, the later product takes what follows.
     taken: set[int] = set()
     for position, step in reversed(list(enumerate(steps))):
-        if isinstance(step, Kernel) and step.reductions and Anatomy(step).is_tiled:
+        if not isinstance(step, Kernel) or not step.reductions:
+            continue
+        anatomy = Anatomy(step)
+        if anatomy.is_tiled or anatomy.products_of(fewest_rows=1):
             end, followed = _epilogue(position, steps, readers, outputs, taken)
-            ends.add(end)
-            taken.update(followed)
+            # With a row or two, work is as cheap in the norm that follows. A gate has none.
+            if anatomy.is_tiled or end.size is not step.writes[0].size:
+                ends.add(end)
+                taken.update(followed)
     return ends
 
 

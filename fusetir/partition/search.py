@@ -101,7 +101,10 @@ class _Partitioner:
         self.outputs, self.backend = outputs, backend
         self.epilogue_ends = ends_of_epilogues(steps, outputs)
         self.after_reductions = work_after_reductions(steps)
-        self.unpacked = unpacked_tensors(steps)
+        unpacked = unpacked_tensors(steps).keys() - {*outputs, *updated}
+        stores = (s.stores[0] for s in steps if isinstance(s, Kernel) and s.writes[0] in unpacked)
+        self.unpacking = {s.target.tensor: s for s in stores if defines_whole_tensor(s)}
+        """What computes each quantised weight."""
         self.updated = updated
         self.steps: dict[int, Step] = {}
         self.kernels: dict[int, _Priced] = {}
@@ -117,7 +120,7 @@ class _Partitioner:
         tensor = step.writes[0]
         if not any(each in self.outputs or self.readers[each] for each in step.writes):
             return
-        alone = _Priced(step, (Move(START, position),), self.backend.offer(step).best.seconds)
+        alone = _Priced(step, (Move(START, position),), self._seconds(step))
         best = _Change({position: alone})
         reason = self._why_stored(step)
         consumers = self._kernels_among(sorted(self.readers[tensor]))
@@ -172,7 +175,7 @@ class _Partitioner:
 
     def _unpacks_weights(self, tensor: Tensor, consumers: Collection[_Priced]) -> bool:
         """Whether it is a quantised weight, and `consumers` are products that can unpack it."""
-        return tensor in self.unpacked and all(
+        return tensor in self.unpacking and all(
             each.refusal is None and is_linear_layer(each.kernel) for each in consumers
         )
 
@@ -235,7 +238,14 @@ class _Partitioner:
             return _Priced(kernel, recipe, math.inf, reasons.OVERWRITTEN)
         if (objection := self.backend.objection(kernel)) is not None:
             return _Priced(kernel, recipe, math.inf, objection)
-        return _Priced(kernel, recipe, self.backend.offer(kernel).best.seconds)
+        return _Priced(kernel, recipe, self._seconds(kernel))
+
+    def _seconds(self, kernel: Kernel) -> float:
+        """A product is priced with the unpacking that it will do, once that stage's turn comes."""
+        if not self.unpacking.keys().isdisjoint(kernel.reads) and is_linear_layer(kernel):
+            while weight := next((t for t in kernel.reads if t in self.unpacking), None):
+                kernel = inline(self.unpacking[weight], kernel)
+        return self.backend.offer(kernel).best.seconds
 
     def _added_seconds(self, change: _Change) -> float:
         replaced = sum(

@@ -140,3 +140,18 @@ def test_constant_weights_stay_packed():
     tensors = (each.ty for each in constants if isinstance(each.ty, relax.TensorType))
     assert sorted(str(each.dtype) for each in tensors) == ["float16", "uint32"]
     assert_close(run_kernels(scheduled, H100, [x]), exact(x) @ packing.in_numpy(256, *weights).T)
+
+
+@pytest.mark.parametrize("rows", [1, "rows"])
+def test_between_two_layers_the_gate_is_stored_and_not_its_halves(rows):
+    packing = Packing()
+
+    def feed_forward(x, *weights):
+        builder = relax.BlockBuilder.current()
+        both = builder.emit(op.split(packing.linear(x, *weights[:2]), 2, axis=1))
+        return packing.linear(builder.emit(op.nn.silu(both[0]) * both[1]), *weights[2:])
+
+    specs = ((rows, 2048), "float16"), *packing.specs(11264, 2048), *packing.specs(2048, 5632)
+    main = fusetir.optimize(H100)(module(feed_forward, *specs))["main"].script()
+    assert ', 5632), dtype="float16")' in main
+    assert ', 11264), dtype="float16")' not in main
