@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-from tvm import relax
+from tvm import relax, te, tirx
 from tvm.relax import op
 from tvm.script import from_source
 
 import fusetir
 from benchmarks.workloads import F16, F32, Workload, attention, inputs_of
+from fusetir.ir.dtypes import is_float
 from fusetir.runtime.agreement import difference
 from fusetir.runtime.tensors import numpy_dtype
 from fusetir.testing import run_on_cpu
@@ -48,6 +49,21 @@ def _convolution(o: Any, x: Any, w: Any) -> Any:
     return o.conv2d(x, w, 1)
 
 
+def _four_bits(_: Any, x: Any, words: Any, scales: Any) -> Any:
+    def unpack(words: Any, scales: Any) -> Any:
+        def weight(n: Any, k: Any) -> Any:
+            code = (words[n, k // 8] >> (k % 8 * 4).astype("uint32")) & tirx.const(15, "uint32")
+            return (code.astype(scales.dtype) - 7) * scales[n, k // 32]
+
+        return te.compute((words.shape[0], words.shape[1] * 8), weight)
+
+    return op.linear(x, relax.BlockBuilder.current().emit_te(unpack, words, scales))
+
+
+def _layer(dtype: str) -> list[Any]:
+    return [((20, 992), dtype), ((38, 124), "uint32"), ((38, 31), dtype)]
+
+
 CASES = {
     "map": Workload(lambda o, x, b: o.gelu(x + b), inputs_of(F16, (33, 520), (520,))),
     "transpose": Workload(lambda o, x: o.permute(x, [1, 0]), inputs_of(F32, (150, 70))),
@@ -60,6 +76,9 @@ CASES = {
     ),
     "contraction, bfloat16": Workload(_product, inputs_of(BF16, (70, 50), (50, 90))),
     "contraction, gathered": Workload(_convolution, inputs_of(F16, (2, 16, 9, 9), (24, 16, 3, 3))),
+    "stream": Workload(_four_bits, _layer(F32)),
+    "stream, float16": Workload(_four_bits, _layer(F16)),
+    "scan": Workload(lambda _, x: op.cumsum(x, 1), inputs_of(F32, (5, 1031))),
     "attention": Workload(attention, inputs_of(F32, *[(1, 2, 70, 32)] * 3)),
     "attention, float16": Workload(attention, inputs_of(F16, *[(1, 2, 100, 64)] * 3)),
     "plain": Workload(
@@ -93,11 +112,17 @@ def check_all() -> Iterator[Check]:
 def _check(name: str, case: Workload) -> Check:
     """Against the unfused module on the CPU, in float64. Three calls, so that a graph replays."""
     random = np.random.default_rng(0)
-    inputs = [random.normal(0, 0.5, s).astype(numpy_dtype(dtype)) for s, dtype in case.inputs]
+    inputs = [
+        random.normal(0, 0.5, shape).astype(numpy_dtype(dtype))
+        if is_float(dtype)
+        else random.integers(0, 1 << 32, shape, dtype)
+        for shape, dtype in case.inputs
+    ]
     # The serial case is written for float32.
     dtype = F32 if case.function is _running_sums else "float64"
-    wide = replace(case, inputs=[(shape, dtype) for shape, _ in case.inputs])
-    expected = run_on_cpu(wide.module(), [each.astype(dtype) for each in inputs])
+    wide = [(shape, dtype if is_float(own) else own) for shape, own in case.inputs]
+    widened = [each.astype(own) for each, (_, own) in zip(inputs, wide, strict=True)]
+    expected = run_on_cpu(replace(case, inputs=wide).module(), widened)
     compiled = fusetir.compile(case.module(), "cuda")
     apart = max(difference([compiled(*inputs)], expected) for _ in range(3))
     functions = fusetir.explain(case.module(), compiled.target).functions

@@ -15,6 +15,9 @@ from fusetir.ir.safety import may_fault
 from fusetir.ir.tir import INDEX_TYPES
 from fusetir.ir.values import Const, FromIndex, NonNegative, Op, Value, apply
 
+FAR = 2**62
+"""Beyond every position."""
+
 
 class Threshold(NamedTuple):
     """`axis < edge` if it is an upper one, and otherwise `axis >= edge`."""
@@ -92,6 +95,10 @@ def _as_index(value: Value) -> Index:
         case Op("cast", (source,), dtype) if source.dtype in INDEX_TYPES:
             if bytes_of(source.dtype) <= bytes_of(dtype) or not source.reads_memory:
                 return _as_index(source)
+    if value.reads_memory and value.dtype == "int64":
+        # The largest int64 often stands for no limit, and an edge just beyond it would wrap round.
+        value = apply("min", value, Const(FAR, value.dtype))
+        value = apply("max", value, Const(-FAR, value.dtype))
     return Index.of(value)
 
 

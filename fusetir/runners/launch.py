@@ -7,12 +7,11 @@ import tvm
 
 from fusetir.runners.errors import KernelFault
 from fusetir.runners.vm import Array
-from fusetir.targets import dynamic_shared_bytes_of
+from fusetir.targets import STATIC_SHARED_BYTES, dynamic_shared_bytes_of
 
 # CUDA's limits that a Target does not record. They have been the same since sm_30.
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
-MAX_STATIC_SHARED_BYTES = 48 * 1024
 # The only scalars that TVM's runtime can pass to a kernel.
 SCALAR_TYPES = ("int32", "uint32", "int64", "float32", "float64")
 
@@ -48,7 +47,7 @@ def max_threads(target: tvm.target.Target) -> int:
 
 
 def max_shared_bytes(target: tvm.target.Target) -> int:
-    return int(target.attrs.get("max_shared_memory_per_block", MAX_STATIC_SHARED_BYTES))
+    return int(target.attrs.get("max_shared_memory_per_block", STATIC_SHARED_BYTES))
 
 
 def check_limits(launch: Launch, target: tvm.target.Target) -> None:
@@ -60,7 +59,7 @@ def check_limits(launch: Launch, target: tvm.target.Target) -> None:
         ("threads in a block", math.prod(launch.block), max_threads(target)),
         *zip((f"threads along {axis}" for axis in "xyz"), launch.block, MAX_BLOCK, strict=True),
         ("bytes of shared memory", shared_bytes, most_shared_bytes),
-        ("bytes of static shared memory", launch.static_shared_bytes, MAX_STATIC_SHARED_BYTES),
+        ("bytes of static shared memory", launch.static_shared_bytes, STATIC_SHARED_BYTES),
     ]
     for what, amount, limit in demands:
         if not 0 <= amount <= limit:

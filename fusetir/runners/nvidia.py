@@ -13,8 +13,9 @@ from fusetir.machine import from_nvidia_wheel
 from fusetir.runners.compilers import Nvcc, Nvrtc
 from fusetir.runners.errors import KernelFault
 from fusetir.runners.host import check_host_code
-from fusetir.runners.launch import MAX_STATIC_SHARED_BYTES, max_shared_bytes
+from fusetir.runners.launch import max_shared_bytes
 from fusetir.runners.lowering import lower
+from fusetir.targets import STATIC_SHARED_BYTES
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def compile_kernels(
     sass = _disassemble(cubin.code)
     kernels = [_read_report(name, cubin.log, sass.get(name)) for name in sorted(lowered.kernels)]
     # The compiler lets sm_90a past the limit, to which it holds sm_90 and the driver holds both.
-    limit = min(max_shared_bytes(lowered.target), MAX_STATIC_SHARED_BYTES)
+    limit = min(max_shared_bytes(lowered.target), STATIC_SHARED_BYTES)
     for kernel in kernels:
         if kernel.shared_bytes > limit:
             raise KernelFault(

@@ -230,3 +230,21 @@ def test_heads_of_256_are_one_kernel_on_tensor_cores_alone():
 def test_a_softmax_along_the_queries_is_no_attention():
     mod = module(across_the_queries, *[(2, 20, 16)] * 3, ((20, 20), "bool"))
     assert "attention" not in templates(fusetir.optimize(H100)(mod))
+
+
+def test_the_largest_integer_as_the_last_key_hides_none():
+    def limited(scores, last):
+        hidden = tirx.const(-np.inf, "float32")
+        return te.compute(
+            scores.shape, lambda i, j: tirx.Select(j <= last[0], scores[i, j], hidden)
+        )
+
+    def attention(q, k, v, last):
+        builder = relax.BlockBuilder.current()
+        scores = builder.emit_te(limited, builder.emit(op.linear(q, k)), last)
+        return op.matmul(op.nn.softmax(scores), v)
+
+    specs = (8, 16), (160, 16), (160, 16), ((1,), "int64")
+    args = [*inputs(*specs[:3]), np.array([2**63 - 1])]
+    used = check(attention, lambda q, k, v, _: softmax(q @ k.T, -1) @ v, *specs, args=args)
+    assert used == ["attention"]

@@ -155,3 +155,25 @@ def test_between_two_layers_the_gate_is_stored_and_not_its_halves(rows):
     main = fusetir.optimize(H100)(module(feed_forward, *specs))["main"].script()
     assert ', 5632), dtype="float16")' in main
     assert ', 11264), dtype="float16")' not in main
+
+
+def test_a_symbolic_sum_may_be_shorter_than_its_split():
+    packing = Packing(group=1 << 20, dtype="float32")
+
+    def layer(x, *weights):
+        builder, terms = relax.BlockBuilder.current(), x.ty.shape.values[1] * 8
+        dense = builder.emit_te(lambda w, s: packing.in_te(w.shape[1] * 8, w, s), *weights)
+        return op.linear(builder.emit(op.reshape(x, (4, terms))), dense)
+
+    specs = (4, "words", 8), ((64, "words"), "uint32"), (64, 1)
+    scheduled = fusetir.optimize(H100)(module(layer, *specs))
+    (x,), weights = inputs(specs[0], words=5), packing.random(64, 40)
+    assert templates(scheduled)[0] == "split"
+    expected = exact(x).reshape(4, 40) @ packing.in_numpy(40, *weights).T
+    assert_close(run_kernels(scheduled, H100, [x, *weights]), expected)
+
+
+def test_a_constant_table_at_constant_indices_is_still_folded():
+    table, indices = (relax.const(a) for a in inputs((169, 3), ((49, 49), "int32")))
+    mod = module(lambda x: x + op.take(table, indices, axis=0), (49, 49, 3))
+    assert "int32" not in fusetir.optimize(H100)(mod)["main"].script()

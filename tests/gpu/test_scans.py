@@ -95,3 +95,7 @@ def test_on_the_cpu():
         module(lambda x: op.cumprod(op.exp(x), 1, exclusive=True), (3, "n", 4)), "llvm"
     )
     assert_close([model(x)], exclusive(np.cumprod, np.exp(x.astype("float64")), 1, 1))
+
+
+def test_the_running_sum_of_a_scalar_is_itself():
+    check(lambda x: op.cumsum(x, 0), lambda x: x, ())

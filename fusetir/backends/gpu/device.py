@@ -13,7 +13,7 @@ from fusetir.errors import FusionError
 from fusetir.ir.dtypes import bytes_of
 from fusetir.queries import is_gpu
 from fusetir.rewrites.words import WORD_BYTES
-from fusetir.targets import dynamic_shared_bytes_of, processors_of
+from fusetir.targets import STATIC_SHARED_BYTES, dynamic_shared_bytes_of, processors_of
 
 # Only a Target read from a GPU says how many multiprocessors it has. These are the counts of each
 # architecture's largest common part (V100, T4, A100, A40, RTX 4090, H100, B200, RTX 5090).
@@ -21,12 +21,12 @@ _PROCESSORS = {70: 80, 75: 40, 80: 108, 86: 84, 89: 128, 90: 132, 100: 148, 120:
 _OTHER_PROCESSORS = 40
 
 # What each API guarantees, for a Target that leaves its limit out.
-_SHARED_BYTES = {"cuda": 48 << 10}
+_SHARED_BYTES = {"cuda": STATIC_SHARED_BYTES}
 _OTHER_SHARED_BYTES = 16 << 10
 _WEBGPU_THREADS = 256
 _WEBGPU_STORAGE_BUFFERS = 8
-_OTHER_ARGUMENTS = 4095
-"""The pointers that fit CUDA's 32 KB of parameters."""
+_OTHER_ARGUMENTS = 480
+"""The pointers that fit the 4 KB of parameters that every CUDA device has, beside some sizes."""
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ TVM's FoldConstant would unpack them when the model is built. So it is shown var
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tvm
@@ -14,8 +14,10 @@ from tvm import ir, relax
 
 from fusetir.analysis.quantised import holds_codes
 from fusetir.compat import graph
+from fusetir.ir.kernel import Kernel
 from fusetir.ir.node import deep_recursion
-from fusetir.partition.unpacking import unpacked_tensors
+from fusetir.ir.values import Tensor
+from fusetir.partition.unpacking import is_linear_layer, unpacked_tensors
 from fusetir.passes.grouping.callees import Callees
 from fusetir.passes.grouping.graph import Call, read_graph
 from fusetir.queries import functions_by_name, is_gpu, subexpressions
@@ -42,7 +44,7 @@ def _looked_up_in(replacements: dict[Any, Any]) -> Any:
 
 @deep_recursion()
 def _codes_in(function: Any, mod: tvm.IRModule) -> list[Any]:
-    """The constants that are unpacked for a product or a gather. A convolution's are left out."""
+    """The constants that are unpacked for a product or a gather."""
     expressions = list(subexpressions(function))
     if not any(map(_may_hold_codes, expressions)):
         return []
@@ -55,13 +57,18 @@ def _codes_in_block(block: Any, callees: Callees) -> Iterator[Any]:
     calls = read_graph(block.bindings[:], (), callees)
     stages = [stage for node in calls.nodes if isinstance(node, Call) for stage in node.stages]
     unpacked = unpacked_tensors(stages)
-    codes = {t for each in unpacked if each.size.typical >= FEWEST_CODES for t in unpacked[each]}
-    for stage in stages:
-        if any(reduction.axes[1:] for reduction in stage.reductions):
-            codes.difference_update(*(unpacked.get(tensor, ()) for tensor in stage.reads))
+    weights = {tensor for stage in stages for tensor in _weights_of(stage) if tensor in unpacked}
+    codes = {t for each in weights if each.size.typical >= FEWEST_CODES for t in unpacked[each]}
     for expr, (tensor, *_) in calls.tensors.items():
         if _may_hold_codes(expr) and tensor in codes:
             yield expr
+
+
+def _weights_of(stage: Kernel) -> Sequence[Tensor]:
+    """The operands of a linear layer, or the table of an embedding."""
+    if stage.reductions and is_linear_layer(stage):
+        return stage.reads
+    return [load.tensor for load in stage.loads if load.offset.reads_memory]
 
 
 def _may_hold_codes(expr: Any) -> bool:

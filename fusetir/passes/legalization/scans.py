@@ -57,6 +57,8 @@ class _Legalizer(relax.PyExprMutator):
 
 
 def _scan(name: str, axis: int | None, is_exclusive: bool, dtype: str, data: Any) -> Any:
+    if axis is not None and not data.shape:
+        return topi.reshape(_scan(name, None, is_exclusive, dtype, data), [])
     if axis is None:
         data = topi.reshape(data, [topi.utils.prod(data.shape)])
     terms = _cast(_cast(data, dtype), working_type(dtype))

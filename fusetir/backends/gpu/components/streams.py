@@ -12,6 +12,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from fusetir.analysis.accesses import VECTOR_BYTES, largest, points, vector_width
+from fusetir.analysis.periods import period_of
 from fusetir.analysis.quantised import MOST_CODES_IN_A_WORD
 from fusetir.backends.gpu.counting import ADDRESS
 from fusetir.backends.gpu.machine import LINE_BYTES, Work
@@ -25,15 +26,19 @@ from fusetir.ir.values import Load, Value, least, loads_in
 
 def terms_in_a_word(weight: Value, depth: Axis) -> int:
     """How many neighbouring terms come from one element of the weight's largest tensor."""
-    word = largest(load for load in loads_in([weight]) if depth in load.free)
-    counts = range(MOST_CODES_IN_A_WORD, 0, -1)
-    return 1 if word is None else next(n for n in counts if _is_constant_over(n, word, depth))
+    word = _word_of(weight, depth)
+    terms = 1 if word is None else period_of(word, [depth])
+    return terms if 1 <= terms <= MOST_CODES_IN_A_WORD else 1
 
 
 def longest_run(weight: Value, depth: Axis) -> int:
     """The terms in one vector of that tensor."""
-    word = largest(load for load in loads_in([weight]) if depth in load.free)
+    word = _word_of(weight, depth)
     return terms_in_a_word(weight, depth) * VECTOR_BYTES // (word.tensor.itemsize if word else 2)
+
+
+def _word_of(weight: Value, depth: Axis) -> Load | None:
+    return largest(load for load in loads_in([weight]) if depth in load.free)
 
 
 def _is_constant_over(count: int, load: Load, axis: Axis) -> bool:

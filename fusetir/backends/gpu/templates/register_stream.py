@@ -28,7 +28,7 @@ from fusetir.ir.dtypes import bytes_of, working_type
 from fusetir.ir.index import Axis, Index, flatten, unflatten, volume
 from fusetir.ir.node import Substitution, derived
 from fusetir.ir.reductions import Operator
-from fusetir.ir.values import Const, Value, apply, below, least, loads_in
+from fusetir.ir.values import Const, Value, all_of, apply, at_least, below, least, loads_in
 from fusetir.partition.backend import Candidate
 from fusetir.report import Reason
 
@@ -140,7 +140,8 @@ class _Writer:
         if self.template.has_rest(length):
             turn = Axis.fresh(-(-length // members))
             term = stop // length * length + flatten((turn, self.member))
-            with code.loop(turn), code.when(below(term, stop)):
+            # A part of a split that lies beyond the end stops before 0.
+            with code.loop(turn), code.when(all_of([at_least(term, 0), below(term, stop)])):
                 self._multiply_term(term)
         adding = Operator("add"), (self.zero,), ()
         self.team.combine(
@@ -156,7 +157,7 @@ class _Writer:
         within = flatten((portion, term))
         at_term = Substitution({self.layer.depth: run * self.template.run + within})
         tile = Tile((self.row,), term)
-        held = tile.registers(code, "activation", self.activation.dtype)
+        held = tile.registers(code, "activation", self.zero.dtype)
         from_registers = self.weights.at(step, run, self.column.index, within)
         self.weights.request(step, run)
         self.weights.receive(step)
@@ -169,11 +170,14 @@ class _Writer:
         at_term = Substitution({self.layer.depth: term})
         at_column = self._within(self.layer.columns, self.own_column + self.spans[1].start)
         weights = [at_term(at_column(self.place(each))) for each in self.layer.weights]
-        self._accumulate(at_term(self.activation), weights)
+        held = self.code.array("activation", self.zero.dtype, points([self.row]))[self.row]
+        with self.code.unrolled(self.row):
+            self.code.assign([(held, at_term(self.activation))])
+        self._accumulate(held, weights)
 
     def _accumulate(self, activation: Value, weights: Sequence[Value]) -> None:
         with self.code.unrolled(self.column):
-            held = [self.code.array("weight", each.dtype, 1)[0] for each in weights]
+            held = [self.code.array("weight", self.zero.dtype, 1)[0] for _ in weights]
             self.code.assign(zip(held, weights, strict=True))
             with self.code.unrolled(self.row):
                 self.code.assign(

@@ -203,11 +203,8 @@ class _Writer:
         tile, layer = chosen.tile, template.layer
         self.code, self.grid, self.template, self.layer = code, grid, template, layer
         self.rows, self.run = tile["rows"], tile["run"]
-        self.columns, self.warps, self.step = (
-            tile["columns"],
-            tile["warps"],
-            Axis.fresh(tile["steps"]),
-        )
+        self.columns, self.warps = tile["columns"], tile["warps"]
+        self.step = Axis.fresh(tile["steps"])
         self.at_batch, self.spans = template.tiling(tile).at(grid.block)
         self.place = Substitution(self.at_batch)
         self.stop = self.place(layer.reductions[0].stop)
@@ -216,10 +213,8 @@ class _Writer:
         self.warp = grid.y.index % self.warps
         """Along the depth."""
 
-        self.column, self.row_tile = (
-            Axis.fresh(tile["own"]),
-            Axis.fresh(max(self.rows // CORE_ROWS, 1)),
-        )
+        self.column = Axis.fresh(tile["own"])
+        self.row_tile = Axis.fresh(max(self.rows // CORE_ROWS, 1))
         self.first_column = (grid.y.index // self.warps * CORE_ROWS + self.group) * tile["own"]
         self.own = tile["own"] * len(template.weights)
         self.totals = code.array("total", "float32", 2 * self.own * points([self.row_tile]))
@@ -279,9 +274,8 @@ class _Writer:
         (row, term), lane = self.dealt.position, self.dealt.tile.lane
         run, chunk = term // self.run, term % self.run // CHUNK
         target = self._in_ring(turn % STAGES, run // ROW_LANES, row, run % ROW_LANES, chunk) + lane
-        terms = Span(
-            [self.layer.depth], turn * self.depth, self.place(self.layer.reductions[0].limit)
-        )
+        limit = self.place(self.layer.reductions[0].limit)
+        terms = Span([self.layer.depth], turn * self.depth, limit)
         self.staging.request((self.spans[0], terms), self.ring[target])
         ptx.commit_copies(self.code)
 
@@ -298,12 +292,8 @@ class _Writer:
         portion, pair = Axis.fresh(self.run // terms), Axis.fresh(terms // 2)
         chunk, lane, half, quarter = map(Axis.fresh, (terms // CHUNK, CHUNK, 2, 2))
         run = self._share(turn) * ROW_LANES + self.lane
-        sides = [
-            self.weights.at(
-                self.step.index, run, self.column.index, flatten((portion, pair)) * 2 + n
-            )
-            for n in range(2)
-        ]
+        low = flatten((portion, pair)) * 2
+        sides = [self.weights.at(self.step.index, run, self.column.index, low + n) for n in (0, 1)]
         row = (self.row_tile.index * CORE_ROWS + self.group) % self.rows
         share = self.step.index * self.warps + self.warp
         source = self._in_ring(turn % STAGES, share, row, self.lane, flatten((portion, chunk)))
@@ -317,9 +307,8 @@ class _Writer:
             with code.unrolled(self.row_tile, chunk):
                 code.copy_vector(activations[lane], self.ring[source + lane], lane, CHUNK)
                 with code.unrolled(half):
-                    both = joined(
-                        *(activations[flatten((half, quarter)) * 2 + n] for n in range(2))
-                    )
+                    first = flatten((half, quarter)) * 2
+                    both = joined(activations[first], activations[first + 1])
                     self._multiply(flatten((chunk, half)), quarter, both)
 
     def _multiply_rest(self) -> None:
@@ -346,16 +335,14 @@ class _Writer:
                 )
             with code.unrolled(self.row_tile):
                 row = self.row_tile.index * CORE_ROWS + self.group
-                self._multiply(
-                    Index.of(0), pair, padded(self.template.activation, self.spans[0], row)
-                )
+                activations = padded(self.template.activation, self.spans[0], row)
+                self._multiply(Index.of(0), pair, activations)
 
     def _pair(self, weight: int, pair: Index) -> Load:
         """In the order of the cores' left operands, each of which is two columns by two pairs."""
         column = self.column.index + self.column.extent * weight
-        return self.pairs[
-            (pair // 2 * (self.own // 2) + column // 2) * 4 + pair % 2 * 2 + column % 2
-        ]
+        operand = pair // 2 * (self.own // 2) + column // 2
+        return self.pairs[operand * 4 + pair % 2 * 2 + column % 2]
 
     def _multiply(self, step: Index, pair: Axis, activations: Value) -> None:
         """Two pairs of each column, by the activations at the two points of `pair`."""
@@ -378,10 +365,8 @@ class _Writer:
 
     def _store(self) -> None:
         row = Axis.fresh(2)
-        position = (
-            self.row_tile.index * CORE_ROWS + self.lane * 2 + row,
-            self.first_column + self.column,
-        )
+        own_row = self.row_tile.index * CORE_ROWS + self.lane * 2 + row
+        position = own_row, self.first_column + self.column
         layout = Layout(position, (self.row_tile, row, self.column))
         self._write_out(layout, self._results(row), self.rows)
 
@@ -397,17 +382,8 @@ class _Writer:
         own = self.warp * area + own_row * self.columns + self.first_column + self.column
         dealt = Layout.of([-(-area // Index.of(threads.count).typical), threads, 1])
         (element,), warp = dealt.position, Axis.fresh(self.warps)
-        zero = Const(0, "float32")
-        sums = [
-            Reduction(
-                Operator("add"),
-                (warp,),
-                (warp.extent,),
-                (zero,),
-                (each[warp.index * area + element],),
-            )
-            for each in partials
-        ]
+        over_warps = Operator("add"), (warp,), (warp.extent,), (Const(0, "float32"),)
+        sums = [Reduction(*over_warps, (each[warp.index * area + element],)) for each in partials]
         position = self.row_tile.index * CORE_ROWS + element // self.columns, element % self.columns
         with code.unrolled(self.row_tile):
             # Also before the first round, since TVM may give this array the ring's memory.
