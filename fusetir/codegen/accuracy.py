@@ -35,6 +35,10 @@ _LARGEST_QUICK_DIVISOR = 2.0**126
 _LARGEST_QUICK_ANGLE = 2.0**20
 """Beyond it, too little is left of an angle's fraction of a turn in float64."""
 _TANH_IS_ONE_FROM = 9.02
+_ERF_IS_LINEAR_BELOW = 2.0**-8
+_BITS_OF_ERFC = (0.002286175, -0.02655954, 0.1442435, 0.9205986, 1.627772)
+"""A minimax fit of -log2(erfc(x)) / x, from the highest power down. It leaves a relative 2**-13 in
+erf, and in erfc, which is a GELU's tail, until that is lost in float32's rounding of erf."""
 _UNCONTRACTED = {
     ("add", "float32"): "__fadd_rn",
     ("sub", "float32"): "__fsub_rn",
@@ -94,6 +98,8 @@ class _Quick:
             return self.quotient(x, *others)
         if operation == "tirx.pow":
             return self.power(x, *others)
+        if operation == "tirx.erf":
+            return self.erf(x)
         return self.tanh(x) if operation == "tirx.tanh" and not is_narrow(self.dtype) else None
 
     def quotient(self, a: Any, b: Any) -> Any:
@@ -153,6 +159,17 @@ class _Quick:
             return _cuda("sqrtf" if exponent.value > 0 else "rsqrtf", base)
         return _cuda("expf", tirx.Mul(exponent, self.logarithm(base)))
 
+    def erf(self, x: Any) -> Any:
+        """In half the instructions of CUDA's own, which would outlast a GELU's loads."""
+        size = self.name(tirx.abs(x))
+        rate = functools.reduce(
+            lambda total, term: _cuda("__fmaf_rn", total, size, term), map(_f32, _BITS_OF_ERFC)
+        )
+        result = _cuda("__fsub_rn", _f32(1), _cuda("exp2f", tirx.Mul(-size, rate)))
+        is_small = tirx.LT(size, _f32(_ERF_IS_LINEAR_BELOW))
+        linear = tirx.Mul(x, _f32(2 / math.sqrt(math.pi)))
+        return tirx.Select(is_small, linear, _cuda("copysignf", result, x))
+
     def tanh(self, x: Any) -> Any:
         grown = self.name(_cuda("expm1f", tirx.abs(x) * _f32(2)))
         size = self.refined_quotient(grown, self.name(_sum(grown, 2)))
@@ -174,6 +191,8 @@ class _Close(_Quick):
             case "tirx.sigmoid":
                 decayed = self.name(self.exponential(self.name(-x), math.e))
                 return _cuda("__fdividef", _f32(1), _sum(decayed, 1))
+            case "tirx.erf":
+                return None
             case "tirx.tanh":
                 return self.tanh(x)
             case "tirx.pow" if not _is_a_root(*others):

@@ -1,5 +1,7 @@
 """Functions keep the error bounds of docs/numbers.md, on a device that errs as far as it may."""
 
+import math
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -32,6 +34,7 @@ FUNCTIONS = {
     "sqrt": (op.sqrt, np.sqrt, POSITIVE, 0),
     "rsqrt": (op.rsqrt, lambda x: x**-0.5, POSITIVE, 2),
     "tanh": (op.tanh, np.tanh, SIGNED, 4),
+    "erf": (op.erf, np.vectorize(math.erf), np.append(SIGNED / 20, np.geomspace(1e-4, 3e38)), 2),
     "sin": (op.sin, np.sin, ANGLES, 1),
     "cos": (op.cos, np.cos, ANGLES, 1),
     "tan": (op.tan, np.tan, ANGLES, 1),
@@ -81,6 +84,13 @@ def test_quotients_and_powers(dtype):
         assert_within(0 if dtype == "float32" else 1, quotient, x / y)
         assert_within(1, power, x**y)
         assert_within(2, of_root, np.power(x, np.full_like(x, -0.5)))
+
+
+def test_a_float16_gelu_keeps_its_tail():
+    x = np.linspace(-4, 4, 1024).astype("float16")
+    wide = x.astype("float64")
+    (got,) = run(lambda x: op.astype(op.nn.gelu(op.astype(x, "float32")), "float16"), x)
+    assert_within(1, got, wide * np.vectorize(math.erfc)(-wide / math.sqrt(2)) / 2)
 
 
 def test_a_quotient_by_a_root_is_right_up_to_the_largest_root():
