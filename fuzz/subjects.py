@@ -18,6 +18,11 @@ CUDA_TARGETS: tuple[str | dict[str, object], ...] = (
 )
 """The T4 has few processors, so the plans for a full GPU start at sizes that are cheap to run.
 A tag states only the shared memory that can be static; the last two state all that they have."""
+SMALL_GPU: dict[str, object] = {
+    "kind": "cuda",
+    "arch": "sm_90",
+    "keys": ["cuda", "gpu", "processors-3"],
+}
 CPU_TARGETS: tuple[dict[str, object], ...] = (
     {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "skylake-avx512", "num-cores": 2},
     {"kind": "llvm", "mtriple": "x86_64-linux-gnu", "mcpu": "haswell", "num-cores": 7},
@@ -54,6 +59,8 @@ def _dlight() -> Transform:
 
 def cuda_target(program: Program) -> str | dict[str, object]:
     """The GPU that a module is scheduled for."""
+    if "few_processors" in program.traits:
+        return SMALL_GPU
     return CUDA_TARGETS[program.seed % len(CUDA_TARGETS)]
 
 

@@ -45,6 +45,10 @@ def _product(o: Any, x: Any, w: Any) -> Any:
     return o.relu(o.matmul(x, w))
 
 
+def _projections(o: Any, x: Any, *weights: Any) -> Any:
+    return op.concat([o.matmul(x, weight) for weight in weights], 1)
+
+
 def _convolution(o: Any, x: Any, w: Any) -> Any:
     return o.conv2d(x, w, 1)
 
@@ -76,6 +80,7 @@ CASES = {
     ),
     "contraction, bfloat16": Workload(_product, inputs_of(BF16, (70, 50), (50, 90))),
     "contraction, gathered": Workload(_convolution, inputs_of(F16, (2, 16, 9, 9), (24, 16, 3, 3))),
+    "siblings": Workload(_projections, inputs_of(F16, (70, 72), (72, 136), (72, 40))),
     "stream": Workload(_four_bits, _layer(F32)),
     "stream, float16": Workload(_four_bits, _layer(F16)),
     "scan": Workload(lambda _, x: op.cumsum(x, 1), inputs_of(F32, (5, 1031))),

@@ -143,6 +143,17 @@ class Anatomy:
         return find_products(self.kernel, fewest_rows)
 
     @derived
+    def siblings(self) -> tuple[Anatomy, ...]:
+        """The kernel's products, if it is nothing but several that have no axis in common."""
+        groups: dict[frozenset[Axis], list[Store]] = {}
+        for store in self.kernel.stores:
+            groups.setdefault(frozenset(store.axes), []).append(store)
+        if len(groups) < 2 or sum(map(len, groups)) > len(self.kernel.axes):
+            return ()
+        members = tuple(Anatomy(Kernel(tuple(stores))) for stores in groups.values())
+        return members if all(each.products_of(fewest_rows=1) for each in members) else ()
+
+    @derived
     def attention(self) -> Attention | None:
         if len(self.kernel.reductions) < 4 or self.has_conditions or self._reduces_lazily:
             return None

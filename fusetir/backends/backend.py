@@ -103,7 +103,7 @@ class TemplateBackend(Generic[AnyDevice]):
             self._offers[key] = self._offer(Anatomy(kernel.flattened()))
         return self._offers[key]
 
-    def launches(self, kernel: Kernel, candidate: Candidate) -> list[TemplateLaunch]:
+    def launches(self, kernel: Kernel, candidate: Candidate) -> Sequence[KernelLaunch]:
         """What carries out a candidate that was offered for `kernel`, in one to three launches."""
         anatomy = Anatomy(kernel.flattened())
         if candidate.padding and (both := self.padded(anatomy)):

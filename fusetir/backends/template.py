@@ -65,6 +65,9 @@ class KernelLaunch(Protocol):
     @property
     def blocks(self) -> Index: ...
 
+    @property
+    def uses_tensor_cores(self) -> bool: ...
+
 
 @dataclass(frozen=True)
 class TemplateLaunch:
@@ -88,6 +91,10 @@ class TemplateLaunch:
     @property
     def blocks(self) -> Index:
         return self.template.blocks(self.candidate.tile)
+
+    @property
+    def uses_tensor_cores(self) -> bool:
+        return self.template.uses_tensor_cores
 
 
 def power_of_two_from(number: int) -> int:

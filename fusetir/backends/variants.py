@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 
 from fusetir.analysis.anatomy import Anatomy
 from fusetir.ir.index import Axis, Index, unflatten, volume
-from fusetir.ir.kernel import Kernel, Step
+from fusetir.ir.kernel import Kernel, Step, Store
 from fusetir.ir.node import Substitution
 from fusetir.ir.values import TRUE, Value, all_of, at_least, below, least
 from fusetir.partition.backend import Offer
@@ -49,17 +49,23 @@ def variants_of(
     step: Step, row_counts: Sequence[int], offer: Callable[[Kernel], Offer]
 ) -> list[Variant]:
     """For the fewest rows first. The last is `step` itself, and takes any number of them."""
-    if not isinstance(step, Kernel) or not (axes := _open_rows(step) or _open_queries(step)):
+    if not isinstance(step, Kernel):
         return [Variant(step)]
-    if Anatomy(step).attention:
+    anatomy = Anatomy(step)
+    members = [each.kernel for each in anatomy.siblings or [anatomy]]
+    axes = [_open_rows(each) or _open_queries(each) for each in members]
+    rows = volume(axes[0])
+    if not all(each and volume(each) is rows for each in axes):
+        return [Variant(step)]
+    if anatomy.attention:
         row_counts = [count for count in row_counts if count <= MOST_DECODED]
-    rows = volume(axes)
     kernels: dict[int | None, Kernel] = {None: step}
     larger = offer(step).best
     for count in sorted((n for n in row_counts if n < rows.typical), reverse=True):
-        thin = _with_rows_cut_off(step, axes, count)
+        pairs = zip(members, axes, strict=True)
+        thin = Kernel(tuple(store for pair in pairs for store in _with_rows_cut_off(*pair, count)))
         prices = {str(each): each.seconds for each in offer(thin).candidates}
-        if str(larger) not in prices or prices[str(larger)] > LEAST_GAIN * offer(thin).best.seconds:
+        if prices.get(str(larger), larger.seconds) > LEAST_GAIN * offer(thin).best.seconds:
             kernels[count], larger = thin, offer(thin).best
     if len(kernels) == 1:
         return [Variant(step)]
@@ -85,11 +91,9 @@ def _open_queries(kernel: Kernel) -> tuple[Axis, ...]:
     return axes if found and volume(axes) is not found.output.length else ()
 
 
-def _with_rows_cut_off(kernel: Kernel, axes: tuple[Axis, ...], count: int) -> Kernel:
-    """The same kernel, wherever `axes` span from 1 to `count` points."""
+def _with_rows_cut_off(kernel: Kernel, axes: tuple[Axis, ...], count: int) -> list[Store]:
+    """Stores that do what the kernel does, wherever `axes` span from 1 to `count` points."""
     row = () if count == 1 else (Axis.fresh(least(volume(axes), Index.of(count))),)
     point = unflatten(row[0].index, axes) if row else dict.fromkeys(axes, Index.of(0))
     moved = kernel.mapped(Substitution(point)).stores
-    return Kernel(
-        tuple(replace(s, axes=(*row, *(a for a in s.axes if a not in axes))) for s in moved)
-    )
+    return [replace(s, axes=(*row, *(a for a in s.axes if a not in axes))) for s in moved]

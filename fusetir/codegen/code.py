@@ -84,6 +84,10 @@ class Code(Expressions):
         self.known[axis] = ir.Var(name, self.index_type(axis.extent))
         return self.known[axis]
 
+    def define(self, axis: Axis, position: Index) -> None:
+        """`axis` stands for `position`, which is known to be within it."""
+        self.known[axis] = self._in_register(cast(self.evaluate(position), "int32"))
+
     def clamped(self, index: Index, extent: Index) -> Index:
         """`index`, or the last valid one if it is past `extent`."""
         if index.is_within(extent):
@@ -115,6 +119,16 @@ class Code(Expressions):
         if body and condition is not FALSE:
             block = sequence_of(body)
             self.emit(block if condition is TRUE else tirx.IfThenElse(test, block, None))
+
+    @contextmanager
+    def alternative(self, condition: Value) -> Iterator[None]:
+        """All that some blocks do, and the others nothing of. It may have barriers."""
+        test = tirx.call_intrin("bool", "tirx.tvm_thread_invariant", self.evaluate(condition))
+        if self._pool:
+            self._pool.start_again()
+        with self._scope() as body:
+            yield
+        self.emit(tirx.IfThenElse(test, sequence_of(body), None))
 
     def barrier(self) -> None:
         self.emit(tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared")))

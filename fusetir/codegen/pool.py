@@ -23,13 +23,18 @@ class SharedPool:
         """For each array, the pool up to its end, in its type."""
         self.starts: dict[Tensor, int] = {}
         """In its own elements. PTX helpers take a bare pointer, so a view cannot hold this."""
-        self._bytes = 0
+        self._bytes = self._taken = 0
 
     def add(self, tensor: Tensor, dtype: str) -> None:
-        start = self.starts[tensor] = -(-self._bytes // _ALIGNMENT) * _ALIGNMENT // tensor.itemsize
+        start = self.starts[tensor] = -(-self._taken // _ALIGNMENT) * _ALIGNMENT // tensor.itemsize
         end = start + tensor.size.typical
         self.views[tensor] = tirx.decl_buffer((end,), dtype, tensor.name, scope=_SCOPE, layout=None)
-        self._bytes = end * tensor.itemsize
+        self._taken = end * tensor.itemsize
+        self._bytes = max(self._bytes, self._taken)
+
+    def start_again(self) -> None:
+        """Later arrays lie over those so far, for a block that uses only the ones or the others."""
+        self._taken = 0
 
     def declarations(self, body: Any) -> list[Any]:
         # All kernels of a module that use one name must give it one type, and TVM picks the type

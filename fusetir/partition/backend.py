@@ -40,6 +40,8 @@ class Candidate:
     """How a second launch combines the parts. Its price is included in `seconds`."""
     padding: Candidate | None = None
     """How a launch before all others copies operands into aligned lines. So is its price."""
+    siblings: tuple[Candidate, ...] = ()
+    """For a kernel of several products, how each is computed."""
 
     def to_dict(self) -> dict[str, Any]:
         """The candidate in a form that `json.dumps` takes."""
@@ -49,13 +51,15 @@ class Candidate:
     def from_dict(data: Mapping[str, Any]) -> Candidate:
         launch = LaunchConfig(**{**data["launch"], "threads": tuple(data["launch"]["threads"])})
         others = {k: Candidate.from_dict(data[k]) for k in ("combining", "padding") if data.get(k)}
-        return Candidate(**{**data, "launch": launch, **others})
+        siblings = tuple(map(Candidate.from_dict, data.get("siblings", ())))
+        return Candidate(**{**data, "launch": launch, "siblings": siblings, **others})
 
     def __str__(self) -> str:
         counts = {"stages": self.stages, "split": self.split}
         choices = {**self.tile, **{name: n for name, n in counts.items() if n > 1}}
         choices |= {"padded": 1} if self.padding else {}
-        return " ".join([self.template, *(f"{name}={n}" for name, n in choices.items())])
+        words = [self.template, *(f"{name}={n}" for name, n in choices.items())]
+        return " ".join([*words, *(f"({each})" for each in self.siblings)])
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 A kernel's *recipe* says how it was made from the stages, which go by their positions. It is a small
 program for a stack of kernels:
 
-    start 4, inline 3, start 2, merge        stage 4 with 3 computed inside it, beside stage 2
+    start 4, inline 3, start 2, merge        stage 4 with 3 computed inside it, and stage 2
 
 Following a recipe weighs nothing, and gives the very kernel that was priced.
 """
@@ -18,9 +18,10 @@ from typing import NamedTuple
 from fusetir.ir.kernel import Kernel, Step
 from fusetir.ir.values import Tensor
 from fusetir.report import Reason
-from fusetir.rewrites.fusing import can_merge, defines_whole_tensor, inline, merge
+from fusetir.rewrites.fusing import adjoin, can_merge, defines_whole_tensor, inline, merge
 
-START, INLINE, MERGE = "start", "inline", "merge"
+START, INLINE, MERGE, ADJOIN = "start", "inline", "merge", "adjoin"
+JOINS = {MERGE: merge, ADJOIN: adjoin}
 
 
 class Move(NamedTuple):
@@ -107,7 +108,7 @@ def _cook(
             (first, ours), (second, theirs) = stack[-2:]
             if not can_merge(first, second):
                 return None
-            stack[-2:] = [(merge(first, second), ours | theirs)]
+            stack[-2:] = [(JOINS[action](first, second), ours | theirs)]
         elif not isinstance(stage := stages.get(position), Kernel):
             return None
         elif action == START:

@@ -3,7 +3,8 @@
 Stages are taken last to first, so that all the consumers of a stage are already kernels when its
 turn comes. Then the cheapest of three things happens to it, at the back end's prices: it is
 computed inside each consumer and never stored; it is stored by a kernel that also does the work of
-some consumers; or it becomes a kernel of its own. Last, kernels that read one tensor are merged.
+some consumers; or it becomes a kernel of its own. Last, kernels that read one tensor are merged,
+and products that do are adjoined in one launch.
 """
 
 from __future__ import annotations
@@ -22,10 +23,10 @@ from fusetir.partition import reasons
 from fusetir.partition.attention import with_attention_joined
 from fusetir.partition.backend import Backend
 from fusetir.partition.epilogues import ends_of_epilogues, work_after_reductions
-from fusetir.partition.plans import INLINE, MERGE, START, Move, Plan, Recipe, follow
+from fusetir.partition.plans import ADJOIN, INLINE, JOINS, MERGE, START, Move, Plan, Recipe, follow
 from fusetir.partition.unpacking import is_linear_layer, unpacked_tensors
 from fusetir.report import Reason
-from fusetir.rewrites.fusing import can_merge, defines_whole_tensor, inline, merge, refined
+from fusetir.rewrites.fusing import can_merge, defines_whole_tensor, inline, refined
 
 MOST_VALUES = 160
 """In a fused kernel. This bounds its code, and the time that each decision takes."""
@@ -79,6 +80,7 @@ def partition(
     for position, stage in reversed(stages.items()):
         partitioner.take(position, stage)
     partitioner.merge_siblings()
+    partitioner.adjoin_products()
     return partitioner.result()
 
 
@@ -147,6 +149,14 @@ class _Partitioner:
             if len(kernels) > 1:
                 self._apply(self._merged(kernels))
 
+    def adjoin_products(self) -> None:
+        for tensor in list(self.readers):
+            kernels = self._kernels_among(sorted(self.readers[tensor])[:MOST_MERGES])
+            if len(kernels) > 1:
+                products = {p: each for p, each in kernels.items() if _is_product(each.kernel)}
+                if len(products) > 1:
+                    self._apply(self._merged(products, ADJOIN))
+
     def result(self) -> Partition:
         boundaries = {
             tensor: reason
@@ -200,12 +210,12 @@ class _Partitioner:
                 members.add(reader)
         return _Change({place: host}, members)
 
-    def _merged(self, kernels: Mapping[int, _Priced]) -> _Change:
+    def _merged(self, kernels: Mapping[int, _Priced], action: str = MERGE) -> _Change:
         """The kernels, with the first taking over each of the others that gains from it."""
         (place, host), *others = kernels.items()
         members = {place}
         for position, other in others[:MOST_MERGES]:
-            joined = self._joined(host, other, members | {position})
+            joined = self._joined(host, other, members | {position}, action)
             if joined is not None and joined[1].seconds < host.seconds + other.seconds:
                 place, host = joined
                 members.add(position)
@@ -213,7 +223,7 @@ class _Partitioner:
         return _Change({place: host, **apart}, members)
 
     def _joined(
-        self, one: _Priced, other: _Priced, members: set[int]
+        self, one: _Priced, other: _Priced, members: set[int], action: str = MERGE
     ) -> tuple[int, _Priced] | None:
         """One kernel for both, and the position among `members` at which it may run."""
         if one.refusal or other.refusal:
@@ -227,7 +237,11 @@ class _Partitioner:
         place = min((position for position in members if after < position < before), default=None)
         if place is None:
             return None
-        return place, self._priced(merge(first, second), (*one.recipe, *other.recipe, Move(MERGE)))
+        joined = JOINS[action](first, second)
+        if action == MERGE and Anatomy(joined).siblings:
+            # Adjoining comes last, when each product has its weights' unpacking.
+            return None
+        return place, self._priced(joined, (*one.recipe, *other.recipe, Move(action)))
 
     def _priced(self, kernel: Kernel, recipe: Recipe) -> _Priced:
         values = sum(isinstance(node, Value) for node in kernel.nodes)
@@ -271,6 +285,10 @@ class _Partitioner:
             self.readers[tensor].add(position)
         for tensor in step.writes:
             self.writers[tensor].add(position)
+
+
+def _is_product(kernel: Kernel) -> bool:
+    return bool(Anatomy(kernel).products_of(fewest_rows=1))
 
 
 def _multiplies(kernel: Kernel, tensor: Tensor) -> bool:

@@ -1,4 +1,4 @@
-"""The two ways in which kernels are joined: inlining a producer, and merging siblings."""
+"""The ways in which kernels are joined: inlining a producer, and merging or adjoining siblings."""
 
 from __future__ import annotations
 
@@ -82,6 +82,12 @@ def merge(first: Kernel, second: Kernel) -> Kernel:
         axis: (available.pop((theirs.stride(axis), axis.extent), None) or Axis.fresh(axis.extent),)
         for axis in second.axes
     }
+    return Kernel(first.stores + second.with_axes(renamed).stores)
+
+
+def adjoin(first: Kernel, second: Kernel) -> Kernel:
+    """One kernel for both, in which no thread works on more than one."""
+    renamed = {axis: (Axis.fresh(axis.extent),) for axis in second.axes}
     return Kernel(first.stores + second.with_axes(renamed).stores)
 
 

@@ -53,9 +53,9 @@ class CpuBackend(TemplateBackend[Cpu]):
         # Quantised weights get the same panels whichever template is to unpack them.
         candidates = self.offer(kernel).candidates
         chosen = next((c for c in candidates if c.template == Quantised.name), candidates[0])
-        template = self.launches(kernel, chosen)[0].template
-        assert isinstance(template, Template)
-        return template.packing(constants)
+        launch = self.launches(kernel, chosen)[0]
+        assert isinstance(launch, TemplateLaunch) and isinstance(launch.template, Template)
+        return launch.template.packing(constants)
 
     def write(self, launch: KernelLaunch, body: Body) -> Any:
         assert isinstance(launch, TemplateLaunch) and isinstance(launch.template, Template)

@@ -17,11 +17,12 @@ from fusetir.backends.gpu.limits import can_launch, check_foreign, launchable
 from fusetir.backends.gpu.machine import CALL_SECONDS
 from fusetir.backends.gpu.scan_splits import ScanSplits
 from fusetir.backends.gpu.serial import SerialLaunch
+from fusetir.backends.gpu.siblings import SiblingLaunch, joint_candidates, shares_of
 from fusetir.backends.gpu.splits import Splits
-from fusetir.backends.gpu.template import Template
 from fusetir.backends.gpu.templates import TEMPLATES
-from fusetir.backends.template import KernelLaunch
+from fusetir.backends.template import BaseTemplate, KernelLaunch
 from fusetir.ir.kernel import Kernel, Opaque, Step
+from fusetir.partition.backend import Candidate, Offer
 from fusetir.report import Reason
 from fusetir.rewrites.fission import tensors_of
 from fusetir.rewrites.padding import with_padded_operands
@@ -32,9 +33,12 @@ class GpuBackend(TemplateBackend[Device]):
     call_seconds = CALL_SECONDS
     row_counts = (1, 8, 16, 32, 128)
 
-    def __init__(self, device: Device, templates: Sequence[type[Template]] = TEMPLATES) -> None:
+    def __init__(
+        self, device: Device, templates: Sequence[type[BaseTemplate[Device]]] = TEMPLATES
+    ) -> None:
         super().__init__(device, templates)
         self.runs_attention = device.runs_attention
+        self._shares: dict[Device, GpuBackend] = {}
 
     def objection(self, kernel: Kernel) -> Reason | None:
         if len(tensors_of(kernel)) > self.device.arguments:
@@ -42,6 +46,8 @@ class GpuBackend(TemplateBackend[Device]):
         if has_running_totals(kernel) and find_scan(kernel) is None:
             return NOT_A_SCAN
         anatomy = Anatomy(kernel)
+        if self._adjoins(anatomy):
+            return None
         kinds = (kind for kind in TEMPLATES if kind.family == "attention")
         if anatomy.disorder and all(kind(anatomy, self.device).why_not() for kind in kinds):
             return anatomy.disorder
@@ -64,6 +70,14 @@ class GpuBackend(TemplateBackend[Device]):
     def check_foreign(self, name: str, function: Any) -> None:
         check_foreign(name, function, self.device)
 
+    def launches(self, kernel: Kernel, candidate: Candidate) -> Sequence[KernelLaunch]:
+        if not candidate.siblings:
+            return super().launches(kernel, candidate)
+        anatomy = Anatomy(kernel.flattened())
+        pairs = zip(self._members(anatomy), candidate.siblings, strict=True)
+        members = tuple(share._launch(member, part) for (share, member), part in pairs)
+        return [SiblingLaunch(anatomy.kernel, candidate.launch, members)]
+
     def as_written(self, step: Opaque) -> SerialLaunch:
         return SerialLaunch(step, self.device)
 
@@ -77,3 +91,21 @@ class GpuBackend(TemplateBackend[Device]):
 
     def enclosed(self, statement: Any, params: Sequence[Any]) -> Any:
         return with_wide_scalars(statement, params)
+
+    def _unsplit(self, anatomy: Anatomy) -> Offer:
+        if self._adjoins(anatomy):
+            offers = [share._remembered(each.kernel) for share, each in self._members(anatomy)]
+            if candidates := joint_candidates(offers):
+                return Offer(candidates, declined={})
+        return super()._unsplit(anatomy)
+
+    def _adjoins(self, anatomy: Anatomy) -> bool:
+        """Only CUDA lets the products' arrays lie in the same shared memory."""
+        return self.device.kind == "cuda" and bool(anatomy.siblings)
+
+    def _members(self, anatomy: Anatomy) -> list[tuple[GpuBackend, Anatomy]]:
+        """Each of the kernel's products, with a back end for its share of the device."""
+        shares = shares_of(self.device, anatomy.siblings)
+        for share in set(shares) - self._shares.keys():
+            self._shares[share] = GpuBackend(share, self.templates)
+        return list(zip(map(self._shares.__getitem__, shares), anatomy.siblings, strict=True))

@@ -13,6 +13,7 @@ from fusetir.backends.gpu.device import Device
 from fusetir.backends.gpu.limits import grid_checks
 from fusetir.backends.gpu.machine import REGISTERS
 from fusetir.backends.gpu.serial import SerialLaunch
+from fusetir.backends.gpu.siblings import SiblingLaunch
 from fusetir.backends.gpu.template import Grid, Template
 from fusetir.backends.template import KernelLaunch, TemplateLaunch
 from fusetir.codegen.code import Code, type_in_memory
@@ -72,7 +73,8 @@ def _unless_surplus(body: Any, block: Any, blocks: Any) -> Any:
 
 def _kernel(launch: KernelLaunch, body: Body, device: Device) -> Any:
     views = FlatViews(body, lambda dtype: type_in_memory(dtype, device))
-    pool = SharedPool() if launch.config.shared_bytes > device.shared_bytes else None
+    most_static = 0 if isinstance(launch, SiblingLaunch) else device.shared_bytes
+    pool = SharedPool() if launch.config.shared_bytes > most_static else None
     code, host = Code(device, views, pool), body.host
     grid, tags = Grid(Axis.fresh(launch.blocks), *map(Axis.fresh, launch.config.threads)), {}
     for axis, tag in (grid.x, "threadIdx.x"), (grid.y, "threadIdx.y"), (grid.block, "blockIdx.x"):
@@ -82,7 +84,7 @@ def _kernel(launch: KernelLaunch, body: Body, device: Device) -> Any:
     match launch:
         case TemplateLaunch(Template() as template, candidate):
             template.write(code, grid, candidate)
-        case SerialLaunch():
+        case SerialLaunch() | SiblingLaunch():
             launch.write(code, grid)
     nest, declarations = code.finish(), views.declarations()
     if device.kind == "webgpu":

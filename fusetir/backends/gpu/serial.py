@@ -25,6 +25,7 @@ class SerialLaunch:
     device: Device
 
     family = "serial"
+    uses_tensor_cores = False
 
     @property
     def config(self) -> LaunchConfig:

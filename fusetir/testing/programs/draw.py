@@ -64,6 +64,7 @@ GRAPH_OPERATORS: Weights = {
 }
 LAYER_OPERATORS: Weights = {
     windows.Matmul: 4,
+    windows.Projections: 2,
     Attention: 4,
     QuantisedLinear: 3,
     windows.Conv: 3,
@@ -153,13 +154,14 @@ def _in_one_style(program: Program, style: Style) -> Program:
 
 def _graph(draw: Draw, max_nodes: int) -> Program:
     """Relax operators, for FuseOps to group."""
-    if Choices(draw).chance(20):
+    if is_layers := Choices(draw).chance(20):
         growing = Graph(draw, LAYER_OPERATORS, LAYER_DTYPES, may_be_large=True)
     else:
         growing = Graph(draw, GRAPH_OPERATORS, may_be_large=True)
     for _ in range(growing.length(6, max_nodes)):
         growing.grow()
-    return _with_plain_traits(growing)
+    program = _with_plain_traits(growing)
+    return _with_trait(program, "few_processors") if is_layers and growing.chance(40) else program
 
 
 def _with_plain_traits(growing: Graph) -> Program:

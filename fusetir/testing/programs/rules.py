@@ -19,7 +19,7 @@ EXCLUSIVE_STORAGES = {
 """The storages that can share a tensor with no other, and the attribute that is at stake."""
 UNSCHEDULABLE_BODIES = ("loops", "while")
 MOST_ELEMENTS_IN_A_CONSTANT = 12
-TRAITS_OF_ANY_MODULE = {"tuple_inputs", "odd_names"}
+TRAITS_OF_ANY_MODULE = {"tuple_inputs", "odd_names", "few_processors"}
 
 
 @dataclass(frozen=True)

@@ -140,7 +140,7 @@ def _summary(
         _formula(Expressions(device).evaluate(launch.blocks)) if blocks is None else blocks,
         launch.config.threads,
         launch.config.shared_bytes,
-        isinstance(launch, TemplateLaunch) and launch.template.uses_tensor_cores,
+        launch.uses_tensor_cores,
         offer.candidates[: 1 + RUNNERS_UP] if offer else (),
     )
 

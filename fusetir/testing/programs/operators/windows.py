@@ -50,6 +50,32 @@ class Matmul(Operator):
 
 
 @dataclass(frozen=True)
+class Projections(Operator):
+    """One tensor times each of several weights, as for a layer's queries, keys and values."""
+
+    RANKS = (2, 3)
+    DTYPES = FLOATS
+
+    @classmethod
+    def draw(cls, choose: Chooser, x: Value) -> Drawn:
+        widths = [choose.extent(max(x.type.sizes)) for _ in range(choose.integer(2, 3))]
+        return cls(), (x, *(choose.operand(x.type.reshaped(n, x.type.shape[-1])) for n in widths))
+
+    def infer(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        x, *weights = operands
+        require(all(weight.rank == 2 for weight in weights), "the weights must be matrices")
+        return [Matmul().infer([x, each.reshaped(*each.shape[::-1])])[0] for each in weights]
+
+    def script(self, operands: Sequence[Value]) -> str:
+        x, *weights = operands
+        return "({},)".format(", ".join(f"R.linear({x}, {weight})" for weight in weights))
+
+    def evaluate(self, operands: Sequence[Enclosure]) -> Sequence[Enclosure]:
+        x, *weights = operands
+        return [Matmul().evaluate([x, weight.moved(np.transpose)])[0] for weight in weights]
+
+
+@dataclass(frozen=True)
 class Window:
     """How a window slides along each axis after the first two."""
 
