@@ -8,8 +8,10 @@ from __future__ import annotations
 from typing import Any
 
 import tvm_ffi
-from tvm import tirx
+from tvm import ir, tirx
 
+from fusetir.ir.dtypes import bytes_of
+from fusetir.ir.tir import find
 from fusetir.ir.values import Tensor
 
 _SCOPE = "shared.dyn"
@@ -40,6 +42,15 @@ class SharedPool:
         # All kernels of a module that use one name must give it one type, and TVM picks the type
         # from the accesses.
         name = f"pool_{tvm_ffi.structural_hash(body, map_free_vars=True) % 16**8:08x}"
-        pool = tirx.decl_buffer((self._bytes,), "uint8", name, scope=_SCOPE, layout=None)
+        dtype = self._only_accessed_type(body) or "uint8"
+        length = -(-self._bytes // bytes_of(dtype))
+        pool = tirx.decl_buffer((length,), dtype, name, scope=_SCOPE, layout=None)
         views = (tirx.DeclBuffer(view, data=pool.data) for view in self.views.values())
         return [tirx.AllocBuffer(pool), *views]
+
+    def _only_accessed_type(self, body: Any) -> str | None:
+        """TVM would give the pool that type, and keep its number of elements."""
+        accessed = {store.buffer for store in find(body, tirx.BufferStore)}
+        accessed.update(load.source for load in find(body, ir.TensorLoad))
+        dtypes = {str(view.dtype) for view in self.views.values() if view in accessed}
+        return dtypes.pop() if len(dtypes) == 1 else None

@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+import tvm
 from tvm.relax import op
 
 import fusetir
@@ -79,6 +80,13 @@ def test_a_product_that_needs_its_sibling_runs_after_it():
 def test_products_are_apart_where_shared_memory_cannot_be_laid_over_itself():
     scheduled = fusetir.optimize(opencl_target(H100))(module(layers, *[(32, 32)] * 3))
     assert templates(scheduled) == ["contraction"] * 2
+
+
+def test_float32_siblings_keep_within_the_memory_of_a_small_gpu():
+    """TVM multiplies the size of a pool of bytes by that of the one type that is kept in it."""
+    small = tvm.target.Target({"kind": "cuda", "arch": "sm_75", "keys": ["gpu", "processors-2"]})
+    specs = [(128, 64)] * 3
+    assert check(layers, layers_in_numpy, *specs, target=small) == ["siblings"]
 
 
 def test_large_siblings_take_the_memory_and_registers_of_one():
