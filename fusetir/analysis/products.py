@@ -12,13 +12,15 @@ from fusetir.ir.index import Axis, Quotient, unflatten, volume
 from fusetir.ir.kernel import Kernel
 from fusetir.ir.node import Substitution, walk
 from fusetir.ir.reductions import Operator, Reduction
-from fusetir.ir.values import Value, arguments_of, loads_in
+from fusetir.ir.values import Value, apply, arguments_of, loads_in
 
 THINNEST_PRODUCT = 4
 """Rows, columns or terms below which a tile would be mostly padding."""
 LONGEST_PERIOD = 9
 """Terms of a window over which a loop is unrolled: 3x3, whose code fits the instruction cache."""
 HALF_TYPES = ("float16", "bfloat16")
+FLOAT8_TYPES = ("float8_e4m3fn", "float8_e5m2")
+BYTE_TYPES = ("int8", "uint8")
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,29 @@ def half_operands(*operands: Value) -> tuple[Value, ...] | None:
     return halves if len(halves) == len(operands) and len({h.dtype for h in halves}) == 1 else None
 
 
+def tf32_operands(*operands: Value) -> tuple[Value, ...] | None:
+    """The float32 operands as they were before being rounded to TF32, if all fit that."""
+    fitting = tuple(filter(None, map(as_tf32, operands)))
+    return fitting if len(fitting) == len(operands) else None
+
+
+def core_operands(left: Value, right: Value, *, has_float8: bool) -> tuple[Value, ...] | None:
+    """A product's operands in the types that tensor cores take them in, if they take them.
+
+    Both are of one size. Float32 stands for TF32. A device that has no conversions for 8-bit floats
+    is given them as float16.
+    """
+    operands = left, right
+    if left.dtype == "int32":
+        return _narrowed(operands, BYTE_TYPES)
+    if left.dtype == "float64":
+        return half_operands(*operands)
+    if (floats := _narrowed(operands, FLOAT8_TYPES)) is not None:
+        return floats if has_float8 else tuple(apply("cast", x, dtype="float16") for x in floats)
+    is_rounded = any(arguments_of(each, "tf32") for each in operands)
+    return tf32_operands(*operands) if is_rounded else half_operands(*operands)
+
+
 def window_of(value: Value, depth: Sequence[Axis]) -> int:
     """After how many terms a sliding window's pattern of loads repeats: 9 for 3x3, or else 1."""
     term = Axis.fresh(volume(depth))
@@ -63,7 +88,14 @@ def window_of(value: Value, depth: Sequence[Axis]) -> int:
 
 
 def as_half(value: Value) -> Value | None:
-    return next((v for v in (value, *arguments_of(value, "cast")) if v.dtype in HALF_TYPES), None)
+    return _as_one_of(value, HALF_TYPES)
+
+
+def as_tf32(value: Value) -> Value | None:
+    """What it is the rounding of. A narrow float that was widened needs none."""
+    if value.dtype == "float32" and _as_one_of(value, HALF_TYPES + FLOAT8_TYPES):
+        return value
+    return next(iter(arguments_of(value, "tf32")), None)
 
 
 def find_products(kernel: Kernel, fewest_rows: int) -> tuple[Product, ...]:
@@ -85,6 +117,15 @@ def find_products(kernel: Kernel, fewest_rows: int) -> tuple[Product, ...]:
     if len(rights) != 1 or rights[0].free != product.right.free:
         return ()
     return product, replace(product, reduction=second, right=rights[0])
+
+
+def _as_one_of(value: Value, dtypes: Sequence[str]) -> Value | None:
+    return next((v for v in (value, *arguments_of(value, "cast")) if v.dtype in dtypes), None)
+
+
+def _narrowed(operands: Sequence[Value], dtypes: Sequence[str]) -> tuple[Value, ...] | None:
+    narrow = tuple(filter(None, (_as_one_of(each, dtypes) for each in operands)))
+    return narrow if len(narrow) == len(operands) else None
 
 
 def _product(kernel: Kernel, reduction: Reduction, fewest_rows: int) -> Product | None:

@@ -8,6 +8,7 @@ from typing import Any
 from tvm import tirx
 
 from fusetir.codegen.dialect import CUDA_WARP
+from fusetir.ir import tf32
 from fusetir.ir.dtypes import bytes_of, is_float, working_type
 from fusetir.ir.tir import BINARY, UNARY, cast, dtype_of
 from fusetir.ir.values import COMPARISONS, Op
@@ -32,6 +33,8 @@ def operate(op: Op, operands: Sequence[Any]) -> Any:
             return cast(narrow(operands[0], op.dtype), working)
         case "declare":
             return cast(operands[0], working)
+        case "tf32":
+            return tf32.rounded(operands[0])
         case "reciprocal":
             return tirx.Div(tirx.const(1, working), *operands)
         case "fma" | "accumulate":

@@ -8,7 +8,7 @@ from collections.abc import Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fusetir.ir.dtypes import bytes_of, is_float, working_type
+from fusetir.ir.dtypes import bytes_of, is_float, is_narrow, working_type
 from fusetir.ir.index import Index, Monomial, Polynomial, product
 from fusetir.ir.node import Node, derived, walk
 
@@ -267,7 +267,9 @@ def apply(
         return below(args[0].index, 0)
     if name == "cast" and args[0].dtype == dtype:
         return args[0]
-    if name == "round" and arguments_of(args[0], "round"):
+    if name in ("round", "tf32") and arguments_of(args[0], name):
+        return args[0]
+    if name == "tf32" and any(is_narrow(each.dtype) for each in arguments_of(args[0], "cast")):
         return args[0]
     return Op(name, args, dtype or ("bool" if name in COMPARISONS else args[-1].dtype), accuracy)
 
@@ -309,11 +311,12 @@ def at_least(index: Index, least: Index | int) -> Value:
     if excess.bounds[1] < 0 or (excess.bounds[1] == math.inf and (-excess - 1).is_nonnegative):
         return FALSE
     # 8 * i + lane >= 64 is i >= 8: without the lane, a whole vector takes one branch.
-    factor = math.gcd(8, *[c for monomial, c in excess.terms if monomial and abs(c) > 1])
-    if factor > 1 and any(_is_lane(term, factor) for term in excess.terms):
-        coarse = excess // factor
-        if set(coarse.children) < set(excess.children):
-            return NonNegative(coarse)
+    common = math.gcd(16, *[c for monomial, c in excess.terms if monomial and abs(c) > 1])
+    for factor in (8, 16) if common == 16 else (common,):
+        if factor > 1 and any(_is_lane(term, factor) for term in excess.terms):
+            coarse = excess // factor
+            if set(coarse.children) < set(excess.children):
+                return NonNegative(coarse)
     return NonNegative(excess)
 
 

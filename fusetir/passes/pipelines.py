@@ -24,29 +24,34 @@ from fusetir.passes.legalization.api import (
 from fusetir.passes.legalization.constants import ComputeEmptyConstants, FoldUnwrittenConstants
 from fusetir.passes.legalization.preparing import PrepareOperators
 from fusetir.passes.legalization.refusals import LowerOperators, RefuseLeftovers
+from fusetir.passes.precision.api import RoundProducts, check_precision, with_precision
 from fusetir.passes.scheduling.api import ScheduleCPU, ScheduleGPU
 from fusetir.queries import is_cpu, is_gpu
 from fusetir.targets import resolve_target
 
 
-def optimize(target: Any = None, *, schedule: bool | None = None) -> Pass:
+def optimize(
+    target: Any = None, *, schedule: bool | None = None, precision: str | None = None
+) -> Pass:
     """A pass that legalizes, groups and fuses a module, and schedules it if `target` is a GPU.
 
     `target` is a `Target` or anything that makes one; by default, the one that is current when
     the pass runs. With `schedule=True` it schedules for a CPU too, and with `False` for neither.
-    TVM's "default_build" pipeline compiles the result.
+    `precision` is as for `fusetir.compile`. TVM's "default_build" pipeline compiles the result.
     """
     if schedule:
         require_kernel_support("Scheduling", "leave out schedule=True")
-    return Optimize(target, lambda chosen: is_gpu(chosen) if schedule is None else schedule)
+    return Optimize(
+        target, lambda chosen: is_gpu(chosen) if schedule is None else schedule, precision
+    )
 
 
-def pipeline(target: Any = None) -> Sequential:
+def pipeline(target: Any = None, *, precision: str | None = None) -> Sequential:
     """`optimize` and then TVM's lowering, for `tvm.compile(mod, target, relax_pipeline=...)`.
 
     It schedules wherever it can.
     """
-    return Sequential([Optimize(target, has_backend), build_pipeline()], name="fusetir")
+    return Sequential([Optimize(target, has_backend, precision), build_pipeline()], name="fusetir")
 
 
 def has_backend(target: tvm.target.Target) -> bool:
@@ -112,18 +117,21 @@ def _passes_of(phase: Phase, target: tvm.target.Target, schedules: bool) -> list
 def lower_operators(legalizing: Any, *, keeps_codes: bool = False) -> Pass:
     """The pass that turns operators into calls of PrimFuncs, under the current target."""
     folding = [FoldUnwrittenConstants(keeps_codes=keeps_codes), ComputeEmptyConstants()]
-    return LowerOperators([PrepareOperators(), *dispatch(), legalizing, *folding])
+    return LowerOperators([PrepareOperators(), *dispatch(), legalizing, RoundProducts(), *folding])
 
 
 class Optimize(Pass):
-    def __init__(self, target: Any, schedules: Callable[[tvm.target.Target], bool]) -> None:
+    def __init__(
+        self, target: Any, schedules: Callable[[tvm.target.Target], bool], precision: str | None
+    ) -> None:
+        check_precision(precision)
         chosen = None if target is None else resolve_target(target, may_guess=True)
         if chosen is not None and is_gpu(chosen):
             require_kernel_support("Optimizing for a GPU", "use FuseTIRPlus and then dlight")
 
         def run(mod: tvm.IRModule) -> tvm.IRModule:
             target = chosen or _current_target()
-            return run_phases(mod, target, schedules=schedules(target))
+            return run_phases(with_precision(mod, precision), target, schedules=schedules(target))
 
         super().__init__(run)
 

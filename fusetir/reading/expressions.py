@@ -9,6 +9,7 @@ from typing import Any
 
 from tvm import ir, tirx
 
+from fusetir.ir import tf32
 from fusetir.ir.dtypes import is_float, is_narrow
 from fusetir.ir.index import Index
 from fusetir.ir.node import Node, Rewrite
@@ -114,6 +115,8 @@ class ExpressionReader:
         if kind in _UNARY_NAMES:
             return apply(_UNARY_NAMES[kind], self.value(expr.a))
         if kind is tirx.Select:
+            if (operand := tf32.unrounded(expr)) is not None:
+                return apply("tf32", self.value(operand))
             return branch(*map(self.value, (expr.condition, expr.true_value, expr.false_value)))
         if kind is tirx.Let:
             self.variables[expr.var] = self.value(expr.value)

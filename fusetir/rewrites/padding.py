@@ -18,7 +18,7 @@ from fusetir.analysis.accesses import (
     vector_width,
 )
 from fusetir.analysis.anatomy import Anatomy
-from fusetir.analysis.products import half_operands
+from fusetir.analysis.products import core_operands
 from fusetir.ir.index import Axis, flatten, unflatten, volume
 from fusetir.ir.kernel import Kernel, Store
 from fusetir.ir.node import Substitution
@@ -29,11 +29,11 @@ LINE_BYTES = 128
 
 
 def with_padded_operands(anatomy: Anatomy) -> tuple[Kernel, Kernel] | None:
-    """The copy and the product, if it is one of halves and has an operand that needs it."""
+    """The copy and the product, if it is for tensor cores and has an operand that needs it."""
     kernel, product = anatomy.kernel, anatomy.product
     if product is None or product.reduction.axes[1:] or product.reduction.is_ragged:
         return None
-    operands = half_operands(product.left, product.right) or ()
+    operands = core_operands(product.left, product.right, has_float8=True) or ()
     stores, replacements = [], {}
     for operand, width in zip(operands, (product.rows, product.columns), strict=False):
         for line in product.reduction.axes, width:

@@ -33,15 +33,16 @@ def compile(
 
     `model` is an `IRModule`, an ONNX model, an `ExportedProgram`, the path of a file that the
     command line reads, or a `torch.nn.Module`. The last needs `example_inputs`, and may have
-    `dynamic_shapes`, both as for `torch.export`. A `precision` of "float16" or "bfloat16" puts a
-    float32 model's products on tensor cores. With `cache`, a build is kept on disk for next time.
-    With `tune`, kernels are first timed on this machine's device: for that many seconds, or 120.
+    `dynamic_shapes`, both as for `torch.export`. A `precision` of "tf32", "float16" or "bfloat16"
+    puts a float32 model's products on tensor cores. With `cache`, a build is kept on disk for next
+    time. With `tune`, kernels are first timed on this machine's device: for that many seconds, or
+    120.
 
     Raises `ValueError` for a bad argument or file, and `FusionError` if the passes refuse.
     """
     require_kernel_support("fusetir.compile", "use fusetir.pipeline with tvm.compile")
     from fusetir.frontends.models import import_model
-    from fusetir.frontends.precision import with_precision
+    from fusetir.passes.precision.api import with_precision
     from fusetir.runtime.cache import cached_program
     from fusetir.runtime.model import CompiledModel
     from fusetir.runtime.program import build_program

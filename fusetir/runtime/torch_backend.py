@@ -17,12 +17,12 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 
 from fusetir.compat.kernels import require_kernel_support
 from fusetir.errors import UsageError, summary
-from fusetir.frontends.precision import check_precision
 from fusetir.frontends.pytorch import decompositions
 from fusetir.frontends.pytorch.attention import as_arithmetic, keep_attention_whole
 from fusetir.frontends.pytorch.partitioning import Partition
 from fusetir.frontends.pytorch.segments import ImportedSegment, import_segment
 from fusetir.frontends.pytorch.translation import operator_name
+from fusetir.passes.precision.api import check_precision
 from fusetir.runtime.api import compile
 from fusetir.targets import resolve_target, this_cpu
 

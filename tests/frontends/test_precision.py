@@ -6,7 +6,7 @@ from tvm import ir, relax
 from tvm.relax import op
 
 from fusetir.errors import UsageError
-from fusetir.frontends.precision import with_precision
+from fusetir.passes.precision.api import with_precision
 from fusetir.queries import subexpressions
 from tests.frontends.support import assert_same, built, launches, needs_own_importers
 

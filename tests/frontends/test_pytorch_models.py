@@ -7,7 +7,7 @@ from tvm import ir
 from fusetir.errors import UsageError
 from fusetir.frontends.models import import_model
 from fusetir.frontends.modules import read_module
-from fusetir.frontends.precision import with_precision
+from fusetir.passes.precision.api import with_precision
 from fusetir.queries import subexpressions
 from tests.frontends.support import assert_same, built, launches, needs_own_importers, signature
 from tests.frontends.torch_support import Function, assert_matches, randn, torch

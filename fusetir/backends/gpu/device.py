@@ -111,6 +111,11 @@ class Device:
         return self.capability >= 89 or self.kind == "webgpu"
 
     @property
+    def rounds_to_tf32(self) -> bool:
+        """Whether one instruction does that, with ties to even."""
+        return self.capability >= 90
+
+    @property
     def has_nan_extrema(self) -> bool:
         return self.capability >= 80
 

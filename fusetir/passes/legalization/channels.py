@@ -24,7 +24,7 @@ import tvm_ffi
 from tvm import ir, relax, s_tir, tirx, topi
 
 from fusetir.analysis.anatomy import LARGEST_WINDOW
-from fusetir.analysis.products import HALF_TYPES, factors_of
+from fusetir.analysis.products import core_operands, factors_of
 from fusetir.backends.gpu.device import Device
 from fusetir.ir.kernel import Kernel
 from fusetir.ir.node import deep_recursion
@@ -115,6 +115,8 @@ class _ChannelsLast(relax.PyExprMutator):
         for stage in reading.stages:
             channel = stage.stores[0].target.indices[1:2]
             factors = factors_of(stage.reductions[0]) if len(stage.reductions) == 1 else ()
+            if self.on_gpu and not (factors and core_operands(*factors, has_float8=True)):
+                continue
             for load in loads_in(factors) if stage.writes[0].shape == reading.result.shape else ():
                 is_filter = (
                     load.indices[:1] == channel and load.free & {*stage.axes} == channel[0].free
@@ -195,8 +197,7 @@ def _is_filter(argument: Any, result: Any) -> bool:
 def _suits_tensor_cores(weight: Any) -> bool:
     """Unless the inputs' channels fill vectors, the gain would not pay for permuting a weight."""
     inputs = getattr(weight.ty.shape.values[1], "value", 1)
-    gains = inputs > 1 if _is_constant(weight) else inputs % FEWEST_CHANNELS == 0
-    return gains and str(weight.ty.dtype) in HALF_TYPES
+    return inputs > 1 if _is_constant(weight) else inputs % FEWEST_CHANNELS == 0
 
 
 def _keeps_channels(reading: _Reading, orders: Mapping[int, Order]) -> bool:

@@ -61,3 +61,9 @@ template <class T, class U> T atomicAdd(T* at, U value) {
   *at = old + (T)value;
   return old;
 }
+
+// TVM's preamble for 8-bit floats names it, and the runner has no headers.
+namespace std {
+template <class A, class B> constexpr bool is_same_v = false;
+template <class A> constexpr bool is_same_v<A, A> = true;
+}  // namespace std

@@ -55,9 +55,3 @@ struct __nv_fp8_e8m0 {
   using __nv_fp8x4_##format = runner::Packed<__nv_fp8_##format, unsigned>;
 VECTORS(e4m3) VECTORS(e5m2) VECTORS(e8m0)
 #undef VECTORS
-
-// TVM's preamble for these types names it, and the runner has no headers.
-namespace std {
-template <class A, class B> constexpr bool is_same_v = false;
-template <class A> constexpr bool is_same_v<A, A> = true;
-}  // namespace std

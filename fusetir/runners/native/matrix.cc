@@ -73,27 +73,35 @@ void load_matrices(unsigned* registers, unsigned address, bool transposed) {
   });
 }
 
-template <int FractionBits> void multiply(Fragments& mine) {
-  as_a_warp(mine, [](Fragments** lanes) {
-    float a[16][16], b[16][8], c[16][8];
+// Each register has the next few terms of a row or a column. Lane l has those at l % 4 of the four
+// in a half of the depth, for row or column l / 4; and of the totals, columns l % 4 * 2 and the next.
+template <class Left, class Right, class Total> void multiply(Fragments<Total>& mine) {
+  as_a_warp(mine, [](Fragments<Total>** lanes) {
+    constexpr int packed = 32 / Left::bits, depth = 8 * packed;
+    Total a[16][depth], b[depth][8], c[16][8];
     for (int l = 0; l < 32; l++) {
-      const Fragments& its = *lanes[l];
-      int group = l / 4, pair = l % 4 * 2;
-      for (int half = 0; half < 2; half++) {
-        auto element = [&](unsigned both) { return widen<FractionBits>(both >> 16 * half); };
-        for (int r = 0; r < 4; r++) a[group + r % 2 * 8][pair + half + r / 2 * 8] = element(its.left[r]);
-        for (int r = 0; r < 2; r++) b[pair + half + r * 8][group] = element(its.right[r]);
-        for (int r = 0; r < 2; r++) c[group + r * 8][pair + half] = its.totals[r * 2 + half];
+      const Fragments<Total>& its = *lanes[l];
+      int group = l / 4;
+      for (int n = 0; n < packed; n++) {
+        int k = l % 4 * packed + n, shift = n * Left::bits;
+        for (int r = 0; r < 4; r++) a[group + r % 2 * 8][k + r / 2 * depth / 2] = Left::first(its.left[r] >> shift);
+        for (int r = 0; r < 2; r++) b[k + r * depth / 2][group] = Right::first(its.right[r] >> shift);
       }
+      for (int t = 0; t < 4; t++) c[group + t / 2 * 8][l % 4 * 2 + t % 2] = its.totals[t];
     }
     for (int row = 0; row < 16; row++)
-      for (int k = 0; k < 16; k++)
+      for (int k = 0; k < depth; k++)
         for (int column = 0; column < 8; column++) c[row][column] += a[row][k] * b[k][column];
     for (int l = 0; l < 32; l++)
       for (int t = 0; t < 4; t++) lanes[l]->totals[t] = c[l / 4 + t / 2 * 8][l % 4 * 2 + t % 2];
   });
 }
-template void multiply<10>(Fragments&);
-template void multiply<7>(Fragments&);
+template void multiply<F16, F16>(Fragments<float>&);
+template void multiply<Bf16, Bf16>(Fragments<float>&);
+template void multiply<Tf32Operand, Tf32Operand>(Fragments<float>&);
+template void multiply<S8, S8>(Fragments<unsigned>&);
+template void multiply<S8, U8>(Fragments<unsigned>&);
+template void multiply<U8, S8>(Fragments<unsigned>&);
+template void multiply<U8, U8>(Fragments<unsigned>&);
 
 }  // namespace runner

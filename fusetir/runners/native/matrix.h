@@ -2,6 +2,7 @@
 // mnemonic, and takes its operands in the order in which the instruction lists them.
 #pragma once
 #include "arrays.h"
+#include "float8.h"
 
 namespace runner {
 
@@ -16,12 +17,32 @@ void commit_copies();
 void wait_for_copies(int pending);
 void load_matrices(unsigned* registers, unsigned address, bool transposed);
 
-// One lane's share of a matrix product.
-struct Fragments {
-  unsigned left[4], right[2];
-  float totals[4];
+// The types of a product's operands. `first` is the element in the lowest bits of a register.
+template <int FractionBits> struct HalfOperand {
+  static constexpr int bits = 16;
+  static float first(unsigned word) { return widen<FractionBits>(word); }
 };
-template <int FractionBits> void multiply(Fragments& mine);
+struct Tf32Operand {
+  static constexpr int bits = 32;
+  // The cores ignore the rest of the fraction, so a missing rounding shows.
+  static float first(unsigned word) { return bit_cast<float>(word & 0xffffe000); }
+};
+// Widened to unsigned, in which sums wrap as the cores' do.
+template <class Byte> struct ByteOperand {
+  static constexpr int bits = 8;
+  static unsigned first(unsigned word) { return (Byte)word; }
+};
+using F16 = HalfOperand<10>;
+using Bf16 = HalfOperand<7>;
+using S8 = ByteOperand<signed char>;
+using U8 = ByteOperand<unsigned char>;
+
+// One lane's share of a matrix product.
+template <class Total> struct Fragments {
+  unsigned left[4], right[2];
+  Total totals[4];
+};
+template <class Left, class Right, class Total> void multiply(Fragments<Total>& mine);
 
 namespace ptx {
 
@@ -41,16 +62,41 @@ void ldmatrix(unsigned& a, unsigned& b, unsigned& c, unsigned& d, unsigned addre
 constexpr auto ldmatrix_sync_aligned_m8n8_x4_shared_b16 = ldmatrix<false>;
 constexpr auto ldmatrix_sync_aligned_m8n8_x4_trans_shared_b16 = ldmatrix<true>;
 
-template <int FractionBits, class Total>
+template <class Operand, class Total>
 void mma(Total& d0, Total& d1, Total& d2, Total& d3, unsigned a0, unsigned a1, unsigned a2,
          unsigned a3, unsigned b0, unsigned b1, Single c0, Single c1, Single c2, Single c3) {
-  Fragments mine = {{a0, a1, a2, a3}, {b0, b1}, {c0.value, c1.value, c2.value, c3.value}};
-  multiply<FractionBits>(mine);
+  Fragments<float> mine = {{a0, a1, a2, a3}, {b0, b1}, {c0.value, c1.value, c2.value, c3.value}};
+  multiply<Operand, Operand>(mine);
   d0 = Single(mine.totals[0]), d1 = Single(mine.totals[1]);
   d2 = Single(mine.totals[2]), d3 = Single(mine.totals[3]);
 }
-#define mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32 mma<10>
-#define mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32 mma<7>
+#define mma_sync_aligned_m16n8k16_row_col_f32_f16_f16_f32 mma<runner::F16>
+#define mma_sync_aligned_m16n8k16_row_col_f32_bf16_bf16_f32 mma<runner::Bf16>
+#define mma_sync_aligned_m16n8k8_row_col_f32_tf32_tf32_f32 mma<runner::Tf32Operand>
+
+template <class Left, class Right>
+void imma(int& d0, int& d1, int& d2, int& d3, unsigned a0, unsigned a1, unsigned a2, unsigned a3,
+          unsigned b0, unsigned b1, unsigned c0, unsigned c1, unsigned c2, unsigned c3) {
+  Fragments<unsigned> mine = {{a0, a1, a2, a3}, {b0, b1}, {c0, c1, c2, c3}};
+  multiply<Left, Right>(mine);
+  d0 = mine.totals[0], d1 = mine.totals[1], d2 = mine.totals[2], d3 = mine.totals[3];
+}
+constexpr auto mma_sync_aligned_m16n8k32_row_col_s32_s8_s8_s32 = imma<S8, S8>;
+constexpr auto mma_sync_aligned_m16n8k32_row_col_s32_s8_u8_s32 = imma<S8, U8>;
+constexpr auto mma_sync_aligned_m16n8k32_row_col_s32_u8_s8_s32 = imma<U8, S8>;
+constexpr auto mma_sync_aligned_m16n8k32_row_col_s32_u8_u8_s32 = imma<U8, U8>;
+
+inline void cvt_rn_tf32_f32(unsigned& result, unsigned bits) {
+  bool is_nan = (bits & 0x7fffffff) > 0x7f800000;
+  result = (is_nan ? 0x7fffffff : bits + 0xfff + (bits >> 13 & 1)) & 0xffffe000;
+}
+
+template <class Float8> void widen_pair(unsigned& result, unsigned short pair) {
+  auto half = [](unsigned char code) -> unsigned { return narrow<10>((float)bit_cast<Float8>(code)); };
+  result = half(pair) | half(pair >> 8) << 16;
+}
+constexpr auto cvt_rn_f16x2_e4m3x2 = widen_pair<__nv_fp8_e4m3>;
+constexpr auto cvt_rn_f16x2_e5m2x2 = widen_pair<__nv_fp8_e5m2>;
 
 template <int FractionBits> void cvt(unsigned& pair, Single high, Single low) {
   pair = (unsigned)narrow<FractionBits>(high.value) << 16 | narrow<FractionBits>(low.value);

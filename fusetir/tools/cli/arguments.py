@@ -11,7 +11,7 @@ from typing import NoReturn
 
 import tvm
 
-from fusetir.frontends.precision import PRECISIONS
+from fusetir.passes.precision.api import PRECISIONS
 from fusetir.runtime.api import TUNING_SECONDS
 from fusetir.tools.cli import commands
 

@@ -19,10 +19,10 @@ from fusetir.errors import UsageError
 from fusetir.files import check_can_write, replacing
 from fusetir.frontends.files import write_text
 from fusetir.frontends.modules import check_output_format, read_module, write_module
-from fusetir.frontends.precision import with_precision
 from fusetir.fusion.api import fuse
 from fusetir.fusion.validation import check_thoroughly
 from fusetir.passes.pipelines import Phase, pipeline, run_phases
+from fusetir.passes.precision.api import with_precision
 from fusetir.runners.building import build
 from fusetir.runners.linking import write_library
 from fusetir.tools.cli.arrays import read_arrays

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusetir.analysis.accesses import points
-from fusetir.analysis.products import Product, depth_axes, half_operands
+from fusetir.analysis.products import Product, core_operands, depth_axes
 from fusetir.backends.gpu.template import Template
 from fusetir.ir.index import Axis, volume
 from fusetir.ir.kernel import Store
@@ -15,7 +15,7 @@ from fusetir.report import Reason
 
 NOT_A_PRODUCT = Reason("not-a-product", "it is not a matrix product")
 NO_TENSOR_CORES = Reason(
-    "no-tensor-cores", "tensor cores need float16 or bfloat16 operands, and sm_80 or later"
+    "no-tensor-cores", "tensor cores need 16-bit, 8-bit or TF32 operands, and sm_80 or later"
 )
 TENSOR_CORES_ARE_FASTER = Reason("tensor-cores", "the tensor cores take it, at many times the rate")
 
@@ -38,10 +38,12 @@ class ProductTemplate(Template):
         return depth_axes(self.product.reduction)
 
     @derived
-    def halves(self) -> tuple[Value, ...] | None:
-        """The operands in half precision, if the tensor cores can have them."""
-        operands = self.product.left, self.product.right
-        return half_operands(*operands) if self.device.has_tensor_cores else None
+    def for_cores(self) -> tuple[Value, ...] | None:
+        """The operands as the tensor cores take them, if they can have them."""
+        if not self.device.has_tensor_cores:
+            return None
+        product = self.product
+        return core_operands(product.left, product.right, has_float8=self.device.has_float8)
 
     def stores_of(self, total: Load) -> tuple[Store, ...]:
         """The kernel's stores, once `total` holds the sum."""

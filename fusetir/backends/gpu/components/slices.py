@@ -3,6 +3,10 @@
 An operand has a *depth*, which is summed over, and a *width*, which is not. A slice is stored as
 lines of 16-byte chunks, along whichever of the two is contiguous in global memory. The chunks of
 each line are permuted, so that the eight lines of a matrix fall in different banks.
+
+`ldmatrix` can transpose only 16-bit elements. Others that lie along the width are loaded in pairs:
+a lane gets places `2g` and `2g + 1` of a fragment's width, where the cores expect `g` and `g + 8`.
+That only reorders the results.
 """
 
 from __future__ import annotations
@@ -12,7 +16,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
-from fusetir.analysis.accesses import in_vectors, largest, step, vector_width
+from fusetir.analysis.accesses import VECTOR_BYTES, in_vectors, largest, step, vector_width
 from fusetir.analysis.products import window_of
 from fusetir.backends.gpu.counting import VectorWork
 from fusetir.backends.gpu.machine import LINE_BYTES, Work
@@ -22,7 +26,8 @@ from fusetir.codegen.code import Code
 from fusetir.codegen.dialect import CUDA_WARP
 from fusetir.codegen.layouts import Across, Layout, Span
 from fusetir.codegen.staging import Staging
-from fusetir.ir.index import Axis, Index, volume
+from fusetir.ir.dtypes import bytes_of
+from fusetir.ir.index import Axis, Index, flatten, volume
 from fusetir.ir.node import Substitution, derived
 from fusetir.ir.safety import as_padded_load
 from fusetir.ir.values import FromIndex, Load, Value, apply, loads_in
@@ -30,9 +35,9 @@ from fusetir.ir.values import FromIndex, Load, Value, apply, loads_in
 CHUNK = 8
 """Half-precision elements in 16 bytes."""
 FRAGMENT = 16
-"""The side of the square that one `ldmatrix` loads."""
+"""The width of what one `ldmatrix` loads, and its depth in half precision."""
 DEPTHS = (64, 32)
-"""Terms in a slice of a product."""
+"""Half-precision terms in a slice of a product."""
 ROW_LANES = 4
 """Of a warp, that share each row of the tensor cores' results."""
 
@@ -40,6 +45,8 @@ CHUNK_LINES = CUDA_WARP * CHUNK * 2 // LINE_BYTES
 """Cycles for a warp to move one chunk each, to or from shared memory."""
 FRAGMENT_WORK = Work(instructions=2, lines=CHUNK_LINES)
 """One `ldmatrix`, and its address."""
+PAIRS_WORK = Work(instructions=4)
+"""More for a fragment that is loaded in pairs."""
 PERIODIC_GATHER = 6
 """Instructions for each element under a period: a test, a load, and packing it into a chunk."""
 
@@ -87,13 +94,40 @@ class Operand:
     depth_axes: tuple[Axis, ...]
 
     @derived
+    def itemsize(self) -> int:
+        return bytes_of(self.value.dtype)
+
+    @property
+    def chunk(self) -> int:
+        """Elements in one."""
+        return VECTOR_BYTES // self.itemsize
+
+    @property
+    def fragment_depth(self) -> int:
+        return ptx.MULTIPLIED_BYTES // self.itemsize
+
+    @property
+    def depths(self) -> tuple[int, ...]:
+        """Of slices that take as many bytes as those of `DEPTHS`."""
+        return tuple(depth * self.chunk // CHUNK for depth in DEPTHS)
+
+    @property
+    def is_paired(self) -> bool:
+        return self.order is Order.ALONG_WIDTH and self.chunk != CHUNK
+
+    @property
+    def loading_work(self) -> Work:
+        """For one fragment."""
+        return FRAGMENT_WORK.plus(PAIRS_WORK, self.is_paired)
+
+    @derived
     def is_copied(self) -> bool:
         """Whether its chunks are likely to go straight from memory, needing no registers."""
         load, order = self._load, self.order
         if load is None or not as_padded_load(self.value) or order is Order.GATHERED:
             return False
         axes = self.width_axes if order is Order.ALONG_WIDTH else self.depth_axes
-        return vector_lanes(load, axes) == CHUNK
+        return vector_lanes(load, axes, self.chunk) == self.chunk
 
     @derived
     def order(self) -> Order:
@@ -113,16 +147,17 @@ class Operand:
         if self.order is Order.GATHERED:
             count = self._chunk.work().instructions
             if is_periodic:
-                count = CHUNK * PERIODIC_GATHER + self._chunk.on_loaded_values
+                count = self.chunk * PERIODIC_GATHER + self._chunk.on_loaded_values
             # A warp's elements straddle two lines, and the first-level cache serves overlaps.
-            loads = CHUNK * len(self._chunk.loaded)
-            chunk = Work(count, 2 * loads, 2 * loads / math.sqrt(self.window))
+            loads = self.chunk * len(self._chunk.loaded)
+            chunk = Work(count, 2 * loads, self.itemsize * loads / math.sqrt(self.window))
         else:
             run = slicing.depth if slicing.period == 1 else slicing.run
-            chunk = self._chunk.work((width if self.order is Order.ALONG_WIDTH else run) // CHUNK)
+            line = width if self.order is Order.ALONG_WIDTH else run
+            chunk = self._chunk.work(line // self.chunk)
         if not self.is_copied:
             chunk = chunk.plus(Work(1, CHUNK_LINES))
-        return Work().plus(chunk, width * slicing.depth / CHUNK / threads)
+        return Work().plus(chunk, width * slicing.depth / self.chunk / threads)
 
     @derived
     def _load(self) -> Load | None:
@@ -132,30 +167,45 @@ class Operand:
     def _chunk(self) -> VectorWork:
         width, depth = self.width_axes, self.depth_axes
         lines, line = (depth, width) if self.order is Order.ALONG_WIDTH else (width, depth)
-        if volume(line).exact_div(CHUNK) is None and self.order is not Order.GATHERED:
+        if volume(line).exact_div(self.chunk) is None and self.order is not Order.GATHERED:
             # Each line starts a chunk afresh, wherever the one before it ended.
-            return VectorWork([self.value], line, CHUNK, loops=lines)
-        return VectorWork([self.value], lines + line, CHUNK)
+            return VectorWork([self.value], line, self.chunk, loops=lines)
+        return VectorWork([self.value], lines + line, self.chunk)
 
 
-def vector_lanes(access: Load, axes: Sequence[Axis]) -> int:
+def vector_lanes(access: Load, axes: Sequence[Axis], chunk: int = CHUNK) -> int:
     """How many elements of a chunk along `axes` one instruction can move."""
-    return vector_width(*in_vectors(access, axes, CHUNK))
+    return vector_width(*in_vectors(access, axes, chunk))
 
 
 def result_layout(
-    grid: Grid, warps: Sequence[Across], row: Axis, columns: int, lanes: int = 2
+    grid: Grid,
+    warps: Sequence[Across],
+    row: Axis,
+    columns: int,
+    lanes: int = 2,
+    *,
+    pairs_rows: bool = False,
 ) -> Layout:
     """Where the tensor cores leave a warp's results: 8 rows for each point of `row`, by `columns`.
 
     `warps` places the warp along both. The cores give a thread pairs; wider `lanes` are for
-    kernels that reorder the columns to suit.
+    kernels that reorder the columns to suit. `pairs_rows` is for a left operand that is paired.
     """
     thread, eighth = grid.x.index, CUDA_WARP // ROW_LANES
+    group = Across(thread // ROW_LANES, eighth)
     return Layout.of(
-        [warps[0], row, Across(thread // ROW_LANES, eighth)],
+        [warps[0], row.extent.typical // 2, group, 2] if pairs_rows else [warps[0], row, group],
         [warps[1], columns // (ROW_LANES * lanes), Across(thread % ROW_LANES, ROW_LANES), lanes],
     )
+
+
+def paired_results(results: Load, lane: Axis) -> Load:
+    """`results` with 4 lanes, where a right operand that is paired leaves them.
+
+    The cores put a lane's even columns in two neighbouring registers, and the odd in the next two.
+    """
+    return Substitution({lane: lane.index % 2 * 2 + lane.index // 2})(results)
 
 
 class Ring:
@@ -174,12 +224,14 @@ class Ring:
     ) -> None:
         """`place` fixes the batch. `reorder` gives the position along the width of each line."""
         self.code, self.grid, self.order = code, grid, operand.order
+        self.operand, self.chunk = operand, operand.chunk
         size = stages * width * slicing.depth
         self.shared = code.array("slices", operand.value.dtype, size, scope="shared", widened=False)
         is_turned, sides = self.order is Order.ALONG_WIDTH, (width, slicing.depth)
         self.lines, self.pitch = sides[::-1] if is_turned else sides
         self._layout = self._dealt()
         across, down = (self._layout.transposed if is_turned else self._layout).position
+        down = self._term_in_line(down) if operand.is_paired else down
         position = reorder(across) if reorder else across, slicing.term(down)
         layout = replace(self._layout, position=position)
         self._staging = Staging(code, place(operand.value), layout, may_copy=True)
@@ -187,7 +239,7 @@ class Ring:
     def request(self, stage: Index, width: Span, depth: Span) -> None:
         """Start to fill `stage`. `deliver` must follow."""
         (line, within), lane = self._layout.position, self._layout.tile.lane
-        target = self.shared[self._address(stage, line, within // CHUNK) + lane]
+        target = self.shared[self._address(stage, line, within // self.chunk) + lane]
         self._staging.request((width, depth), target)
 
     def deliver(self) -> None:
@@ -196,10 +248,18 @@ class Ring:
     def load(
         self, registers: Load, stage: Index, width: Index, depth: Index, *, left: bool
     ) -> None:
-        """Load the square at fragment `width` and `depth` into four registers.
+        """Load the fragment at `width` and `depth` into four registers.
 
-        A left operand's are one 16x16 operand of `ptx.multiply`, a right one's two of 16x8.
+        A left operand's are for one `ptx.multiply`, and a right one's for two.
         """
+        if self.operand.is_paired:
+            load_pairs = self._load_words if self.operand.itemsize == 4 else self._load_bytes
+            halves = Axis.fresh(2), Axis.fresh(2)
+            value = load_pairs(stage, width, depth, halves[0].index, halves[1].index)
+            register = registers.offset + flatten(halves[::-1] if left else halves)
+            with self.code.unrolled(*halves):
+                self.code.assign([(registers.tensor[register], value)])
+            return
         lane = self.grid.x.index
         first, second = lane // 8 % 2, lane // 16
         across, down = (first, second) if left else (second, first)
@@ -209,20 +269,49 @@ class Ring:
         source = self.shared[self._address(stage, line * 8 + lane % 8, chunk)]
         ptx.load_matrices(self.code, registers, source, transposed=transposed)
 
+    def _load_words(
+        self, stage: Index, width: Index, depth: Index, across: Index, down: Index
+    ) -> Value:
+        """Fetch a fragment of float32, and return its register for a half of each dimension."""
+        lane, half, pair = self.grid.x.index, Axis.fresh(2), Axis.fresh(2)
+        words, group = self.code.array("words", "float32", 4), lane // ROW_LANES
+        line = depth * 8 + lane % ROW_LANES * 2 + half
+        source = self._address(stage, line, width * 4 + group // 2) + group % 2 * 2 + pair
+        with self.code.unrolled(half):
+            self.code.copy_vector(words[flatten((half, pair))], self.shared[source], pair, 2)
+        return apply("tirx.reinterpret", words[down * 2 + across], dtype="uint32")
+
+    def _load_bytes(
+        self, stage: Index, width: Index, depth: Index, across: Index, down: Index
+    ) -> Value:
+        """The same for bytes. A transposed word has two places of the width, for two terms."""
+        words = self.code.array("words", "uint32", 4)
+        source = self._address(stage, depth * CUDA_WARP + self.grid.x, width)
+        ptx.load_matrices(self.code, words[0], self.shared[source], transposed=True)
+        even_or_odd = apply("cast", FromIndex(across * 0x1111 + 0x6420, "int32"), dtype="uint32")
+        return ptx.permute_bytes(words[down * 2], words[down * 2 + 1], even_or_odd)
+
+    def _term_in_line(self, line: Index) -> Index:
+        """The order of a paired slice's lines, in which those that are read together are apart in
+        the banks, and a lane gets the terms that the cores expect of it."""
+        if self.operand.itemsize == 4:
+            return line // 8 * 8 + line % 2 * 4 + line % 8 // 2
+        return line // 16 * 16 + line % 8 // 2 * 4 + line // 8 % 2 * 2 + line % 2
+
     def _dealt(self) -> Layout:
         """The line of a slice that each of a thread's elements is in, and where in it."""
         threads = self.grid.threads
         if self.order is not Order.GATHERED:
-            return Layout.dealt(self.lines, self.pitch, threads, CHUNK)
-        teams = Index.of(threads.count).typical // self.lines
+            return Layout.dealt(self.lines, self.pitch, threads, self.chunk)
+        teams, chunk = Index.of(threads.count).typical // self.lines, self.chunk
         return Layout.of(
             [Across(threads.index % self.lines, self.lines)],
-            [Across(threads.index // self.lines, teams), self.pitch // CHUNK // teams, CHUNK],
+            [Across(threads.index // self.lines, teams), self.pitch // chunk // teams, chunk],
         )
 
     def _address(self, stage: Index, line: Index, chunk: Index) -> Index:
-        spread = math.gcd(self.pitch // CHUNK, 8)
+        spread = math.gcd(self.pitch // self.chunk, 8)
         # With only the low digit permuted, chunks 8 apart share a register for their address.
         parts = (FromIndex(part % spread, "int32") for part in (chunk, line // (8 // spread)))
         permuted = chunk // spread * spread + apply("bit_xor", *parts)
-        return (stage * self.lines + line) * self.pitch + permuted * CHUNK
+        return (stage * self.lines + line) * self.pitch + permuted * self.chunk

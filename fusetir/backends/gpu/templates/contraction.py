@@ -75,7 +75,7 @@ class Contraction(ProductTemplate):
     name = "contraction"
 
     def why_outclassed(self) -> Reason | None:
-        return None if self.halves is None else TENSOR_CORES_ARE_FASTER
+        return None if self.for_cores is None else TENSOR_CORES_ARE_FASTER
 
     def candidates(self) -> Iterator[Candidate]:
         product, slices = self.product, -(-self.anatomy.length // DEPTH)

@@ -1,4 +1,4 @@
-"""Half-precision products on tensor cores, with float32 sums.
+"""Products on tensor cores: of 16-bit, 8-bit or TF32 operands, with float32 or int32 sums.
 
 Four or eight warps compute one tile of the output. Slices of both operands go round a ring in
 shared memory, so that several are on their way while one is multiplied.
@@ -12,16 +12,21 @@ from collections.abc import Iterator, Sequence
 
 from fusetir.analysis.accesses import points
 from fusetir.analysis.products import LONGEST_PERIOD
+from fusetir.backends.gpu.components.fragments import (
+    conversion_work,
+    converted,
+    multiplied_as,
+    passes_over,
+)
 from fusetir.backends.gpu.components.products import NO_TENSOR_CORES, ProductTemplate, sides_for
 from fusetir.backends.gpu.components.slices import (
     CHUNK,
-    DEPTHS,
     FRAGMENT,
-    FRAGMENT_WORK,
     Operand,
     Order,
     Ring,
     Slicing,
+    paired_results,
     result_layout,
     vector_lanes,
 )
@@ -35,7 +40,7 @@ from fusetir.codegen.dialect import CUDA_WARP
 from fusetir.codegen.layouts import Across, Span, Tiling
 from fusetir.ir.index import Axis, Index, flatten, volume
 from fusetir.ir.node import Substitution, derived
-from fusetir.ir.values import Const
+from fusetir.ir.values import Const, Tensor
 from fusetir.partition.backend import Candidate
 from fusetir.report import Reason
 
@@ -52,6 +57,8 @@ ENOUGH_STAGES = 3
 MOST_RESIDENT = 4
 MOST_HELD = 32
 """Elements of an operand's next slice in one thread's registers, where it cannot be copied."""
+MOST_FRAGMENTS_BESIDE_ROUNDING = 12
+"""Of a warp's totals, which leaves registers to round to TF32 without an instruction for it."""
 MOST_PADDING = 1.5
 """How much a sum may be lengthened to end with a period, whose slices are over twice as fast."""
 INTERLEAVED_COLUMNS = 32
@@ -69,10 +76,11 @@ class TensorContraction(ProductTemplate):
     uses_tensor_cores = True
 
     def why_not(self) -> Reason | None:
-        return super().why_not() or (NO_TENSOR_CORES if self.halves is None else None)
+        return super().why_not() or (NO_TENSOR_CORES if self.for_cores is None else None)
 
     def candidates(self) -> Iterator[Candidate]:
         operands = self.operands
+        depths, chunk = operands[0].depths, operands[0].chunk
         for sides in itertools.product(*map(self._sides_for, operands)):
             if not self._is_worth_pricing(sides):
                 continue
@@ -80,11 +88,11 @@ class TensorContraction(ProductTemplate):
             # The largest tile's totals take 128 registers, which leaves none for a slice.
             if held and min(sides) == max(SIDES):
                 continue
-            for depth in DEPTHS:
+            for depth in depths:
                 fits = max(held, default=0) * depth <= MOST_HELD * _threads(sides)
                 # Each thread copies whole chunks.
-                is_even = not any(side * depth % (CHUNK * _threads(sides)) for side in sides)
-                if is_even and (depth == min(DEPTHS) or (fits and self.anatomy.length > 2 * depth)):
+                is_even = not any(side * depth % (chunk * _threads(sides)) for side in sides)
+                if is_even and fits and (depth == min(depths) or self.anatomy.length > 2 * depth):
                     yield self._priced(sides, depth)
 
     def blocks(self, tile: TileChoices) -> Index:
@@ -95,7 +103,7 @@ class TensorContraction(ProductTemplate):
 
     @derived
     def operands(self) -> tuple[Operand, ...]:
-        pairs = zip(self.halves or (), (self.product.rows, self.product.columns), strict=True)
+        pairs = zip(self.for_cores or (), (self.product.rows, self.product.columns), strict=True)
         return tuple(Operand(value, axes, self.depth_axes) for value, axes in pairs)
 
     def tiling(self, tile: TileChoices) -> Tiling:
@@ -106,6 +114,14 @@ class TensorContraction(ProductTemplate):
         """Whether the right operand's columns are reordered, for 16-byte stores."""
         return self._can_interleave and sides[1] // _warps(sides)[1] % INTERLEAVED_COLUMNS == 0
 
+    def lanes(self, sides: Sequence[int]) -> int:
+        """How many neighbouring columns of the output a thread has."""
+        return CHUNK if self.interleaves(sides) else self._fewest_lanes
+
+    @property
+    def _fewest_lanes(self) -> int:
+        return 4 if self.operands[1].is_paired else 2
+
     def _sides_for(self, operand: Operand) -> list[int]:
         width, more = volume(operand.width_axes), list[int]()
         if all(each.is_copied for each in self.operands):
@@ -113,6 +129,9 @@ class TensorContraction(ProductTemplate):
         return more + sides_for(operand.width_axes, SIDES)
 
     def _is_worth_pricing(self, sides: Sequence[int]) -> bool:
+        rounds_bits = self.operands[0].itemsize == 4 and not self.device.rounds_to_tf32
+        if rounds_bits and math.prod(_fragments(sides)) > MOST_FRAGMENTS_BESIDE_ROUNDING:
+            return False
         if math.prod(sides) <= FOUR_WARPS_AREA:
             return max(sides) <= 4 * min(sides)
         # Such a block has its processor to itself, so nothing is multiplied during its epilogue.
@@ -147,14 +166,14 @@ class TensorContraction(ProductTemplate):
     @derived
     def _epilogues(self) -> dict[int, VectorWork]:
         axes = self.product.rows + self.product.columns
-        widths = [2, CHUNK] if self._can_interleave else [2]
+        widths = [2, CHUNK] if self._can_interleave else [self._fewest_lanes]
         return {lanes: work_of_stores(self.kernel.stores, axes, lanes) for lanes in widths}
 
     def _priced(self, sides: tuple[int, ...], depth: int) -> Candidate:
         window = self._window(sides, depth)
         slicing = Slicing(depth, **window)
         slices = -(-self.anatomy.length // (depth * slicing.period)) * slicing.period
-        stage_bytes = sum(sides) * depth * 2
+        stage_bytes = sum(sides) * depth * self.operands[0].itemsize
         tile = {"rows": sides[0], "columns": sides[1], "depth": depth, **window}
         tile["rows_first"] = int(self._rows_first)
         stages, threads = (
@@ -163,9 +182,11 @@ class TensorContraction(ProductTemplate):
         )
 
         fragments = _fragments(sides)
-        multiplies = fragments[0] * fragments[1] * 2
-        step = Work(multiplies, multiplies=multiplies).plus(FRAGMENT_WORK, sum(fragments))
-        work = Work(exchanges=2 * slices).plus(step, slices * depth // FRAGMENT)
+        multiplies, steps = (
+            fragments[0] * fragments[1] * 2,
+            depth // self.operands[0].fragment_depth,
+        )
+        work = Work(exchanges=2 * slices).plus(self._step(fragments), slices * steps)
         live = multiplies * 4 + 2 * 4 * sum(fragments)
         for operand, side in zip(self.operands, sides, strict=True):
             staging = operand.work(side, slicing, threads, is_periodic=bool(window))
@@ -178,7 +199,7 @@ class TensorContraction(ProductTemplate):
         else:
             work = work.plus(Work(waits=slices))
 
-        lanes = CHUNK if self.interleaves(sides) else 2
+        lanes = self.lanes(sides)
         epilogue = self._epilogues[lanes]
         work = work.plus(epilogue.work(neighbours=4), multiplies * 4 / lanes)
         work = work.plus(Work(waits=bool(epilogue.loaded)))
@@ -190,6 +211,15 @@ class TensorContraction(ProductTemplate):
             shared_bytes=stages * stage_bytes,
             stages=stages,
         )
+
+    def _step(self, fragments: Sequence[int]) -> Work:
+        """To load a warp's fragments at one depth, and multiply them."""
+        multiplies = fragments[0] * fragments[1] * 2 * passes_over(self.operands[0].value.dtype)
+        work = Work(multiplies, multiplies=multiplies)
+        for operand, count in zip(self.operands, fragments, strict=True):
+            converting = conversion_work(operand.value.dtype, self.device)
+            work = work.plus(operand.loading_work.plus(converting), count)
+        return work
 
     def _window(self, sides: tuple[int, ...], depth: int) -> dict[str, int]:
         """The period and the run under which a gather's pattern repeats, if there are such."""
@@ -249,10 +279,13 @@ class _Writer:
         down, beside = _warps(sides)
         self.warp = Across(grid.y.index // beside, down), Across(grid.y.index % beside, beside)
         self.fragments = _fragments(sides)
-        lanes = CHUNK if interleaves else 2
-        eighth = Axis.fresh(self.fragments[0] * 2)
-        self.layout = result_layout(grid, self.warp, eighth, columns // beside, lanes)
+        eighth, lanes = Axis.fresh(self.fragments[0] * 2), template.lanes(sides)
+        self.layout = result_layout(
+            grid, self.warp, eighth, columns // beside, lanes, pairs_rows=left.is_paired
+        )
         self.total = self.layout.allocate(code, "total", self.reduction.inits[0].dtype)
+        if right.is_paired:
+            self.total = paired_results(self.total, self.layout.tile.lane)
 
     def write(self) -> None:
         code, stages, slicing = self.code, self.stages, self.slicing
@@ -286,9 +319,9 @@ class _Writer:
             ring.deliver()
 
     def _multiply(self, stage: Index) -> None:
-        code, depth = self.code, Axis.fresh(self.slicing.depth // FRAGMENT)
+        code, operands = self.code, self.template.operands
+        depth = Axis.fresh(self.slicing.depth // operands[0].fragment_depth)
         left, right = (code.array("fragment", "uint32", 4 * count) for count in self.fragments)
-        totals, pairs = self.total.tensor, self.fragments[1] * 2
         with code.unrolled(depth):
             for side, registers in enumerate((left, right)):
                 each = Axis.fresh(self.fragments[side])
@@ -296,9 +329,21 @@ class _Writer:
                     width = self.warp[side].index * each.extent + each
                     target = registers[each.index * 4]
                     self.rings[side].load(target, stage, width, depth.index, left=side == 0)
-            row, pair = Axis.fresh(self.fragments[0]), Axis.fresh(pairs)
-            with code.unrolled(row, pair):
-                upper = (row.index * 2 * pairs + pair) * 2
-                operands = left[row.index * 4], right[pair.index * 2]
-                dtype = self.template.operands[0].value.dtype
-                ptx.multiply(code, dtype, totals[upper], totals[upper + pairs * 2], *operands)
+            for part in range(passes_over(operands[0].value.dtype)):
+                self._add_products(left, right, part)
+
+    def _add_products(self, left: Tensor, right: Tensor, part: int) -> None:
+        """Of each fragment in `left` with each in `right`."""
+        code, totals, pairs = self.code, self.total.tensor, self.fragments[1] * 2
+        dtypes = [operand.value.dtype for operand in self.template.operands]
+        left, right = (
+            converted(code, self.template.device, dtype, registers, part)
+            for dtype, registers in zip(dtypes, (left, right), strict=True)
+        )
+        left_type, right_type = map(multiplied_as, dtypes)
+        row, pair = Axis.fresh(self.fragments[0]), Axis.fresh(pairs)
+        with code.unrolled(row, pair):
+            upper = (row.index * 2 * pairs + pair) * 2
+            both = totals[upper], totals[upper + pairs * 2]
+            operands = left[row.index * 4], right[pair.index * 2]
+            ptx.multiply(code, left_type, *both, *operands, right_type)

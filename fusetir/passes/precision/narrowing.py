@@ -21,7 +21,7 @@ from fusetir.compat.tir import nodes_in
 from fusetir.errors import UsageError
 from fusetir.queries import functions_by_name, is_for_another_compiler, subexpressions
 
-_FEWEST_TERMS = 8
+FEWEST_TERMS = 8
 """A shorter sum gains nothing, and is often exact on purpose: positions times frequencies."""
 _LARGEST_FLOAT16 = 65504
 
@@ -127,7 +127,7 @@ def _operands(value: Any) -> list[Any]:
         operands, gains = value.args[:3], True
     elif name == "relax.matmul" or name in _CONVOLUTIONS:
         operands = value.args[:2]
-        gains = _terms(value) >= _FEWEST_TERMS
+        gains = _terms(value) >= FEWEST_TERMS
     else:
         return []
     are_wide = all(str(each.ty.dtype) == "float32" for each in (value, *operands))

@@ -1,0 +1,1 @@
+"""What the option `precision` does to the products of a float32 module."""
