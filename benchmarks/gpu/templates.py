@@ -73,6 +73,10 @@ CASES = {
     "transpose": Workload(lambda o, x: o.permute(x, [1, 0]), inputs_of(F32, (150, 70))),
     "row": Workload(lambda o, x: o.softmax(x, 1), inputs_of(F32, (9, 1031))),
     "column": Workload(lambda o, x: o.softmax(x, 0), inputs_of(F32, (70, 132))),
+    "window": Workload(
+        lambda _, x, w: op.nn.conv2d(x, w, padding=2, groups=3),
+        inputs_of(F32, (2, 3, 19, 27), (3, 1, 5, 5)),
+    ),
     "split": Workload(lambda o, x: o.sum(x * x, [1]), inputs_of(F32, (1, 1 << 20))),
     "contraction": Workload(_product, inputs_of(F32, (70, 50), (50, 90))),
     "contraction, float16": Workload(

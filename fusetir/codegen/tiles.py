@@ -66,6 +66,9 @@ class Tile:
     def some_lane_exists(self) -> Value:
         return self._within(self.lane.extent - 1, Index.of(0))
 
+    def limited(self, position: Index, length: Index) -> Tile:
+        return Tile(self.steps, self.lane, (*self.limits, (position, length)))
+
     def without_steps(self, unused: Iterable[Axis]) -> Tile:
         """With only the first step along each `unused` axis, if that exists whenever any does."""
         first = {

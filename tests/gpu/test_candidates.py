@@ -56,10 +56,15 @@ KERNELS = {
         lambda w, x: x @ w.T,
         *(half(72, 136), half(66, 136)),
     ),
-    "window": (
+    "convolution": (
         lambda x, w: op.nn.conv2d(x, w, padding=1),
         lambda x, w: conv(x, w, pad=1),
         *(half(1, 16, 6, 7), half(8, 16, 3, 3)),
+    ),
+    "window": (
+        lambda x, w: op.nn.conv2d(x, w, padding=2, groups=3),
+        lambda x, w: conv(x, w, pad=2, groups=3),
+        *(half(2, 3, 11, 24), half(3, 1, 5, 5)),
     ),
     "tensor-stream": (quantised, quantised_in_numpy, ((16, 200), "int8"), half(2, 200)),
     "stream": (quantised, quantised_in_numpy, ((8, 40), "int8"), (2, 40)),
@@ -128,6 +133,7 @@ def test_every_template_has_candidates_or_a_coded_reason():
         "transpose": "not-a-map",
         "map": "not-a-window",
         "column": "reduces-contiguous-axis",
+        "window": "no-sliding-window",
         "plain": "last-resort",
     }
     prices = [each.seconds for each in offer.candidates]

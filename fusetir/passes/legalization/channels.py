@@ -153,6 +153,9 @@ class _ChannelsLast(relax.PyExprMutator):
                 if argument not in self.twins:
                     self.twins[argument] = self._transposed(argument, _to_last(rank))
                 argument = self.twins[argument]
+            elif self.on_gpu and _is_depthwise_filter(argument, call.call.ty):
+                orders[position] = (*range(2, rank), 1, 0)
+                argument = self._transposed(argument, orders[position])
             arguments.append(argument)
         return arguments, orders
 
@@ -192,6 +195,14 @@ def _is_filter(argument: Any, result: Any) -> bool:
         inputs * math.prod(window) >= FEWEST_TERMS and 1 < math.prod(window) <= LARGEST_WINDOW
     )
     return is_heavy and outputs == channels and batch * math.prod(image) >= FEWEST_PIXELS
+
+
+def _is_depthwise_filter(argument: Any, result: Any) -> bool:
+    """Whether it has the shape of one. Threads with neighbouring channels read it together."""
+    shapes = [getattr(getattr(ty, "shape", None), "values", ()) for ty in (argument.ty, result)]
+    filters, image = ([getattr(extent, "value", 0) for extent in shape] for shape in shapes)
+    fits = len(filters) == len(image) >= 3 and filters[:2] == [image[1], 1]
+    return fits and min(filters[0], math.prod(filters[2:])) > 1 and argument.ty.vdevice is None
 
 
 def _suits_tensor_cores(weight: Any) -> bool:

@@ -13,6 +13,7 @@ from fusetir.backends.gpu.templates.tensor_attention import TensorAttention
 from fusetir.backends.gpu.templates.tensor_contraction import TensorContraction
 from fusetir.backends.gpu.templates.tensor_stream import TensorStream
 from fusetir.backends.gpu.templates.transpose import Transpose
+from fusetir.backends.gpu.templates.window import SlidingWindow
 
 TEMPLATES: tuple[type[Template], ...] = (
     TensorAttention,
@@ -26,6 +27,7 @@ TEMPLATES: tuple[type[Template], ...] = (
     Map,
     Column,
     Row,
+    SlidingWindow,
     Plain,
 )
 """Each is asked about every kernel. The more special come first, and win where prices are equal."""

@@ -77,19 +77,31 @@ class Projections(Operator):
 
 @dataclass(frozen=True)
 class Window:
-    """How a window slides along each axis after the first two."""
+    """How a window slides along each axis but those of the batch and the channels."""
 
     sizes: tuple[int, ...]
     stride: int
     padding: int
     dilation: int
+    channels_last: bool = False
 
     @classmethod
     def draw(cls, choose: Chooser, x: Tensor) -> "Window":
-        padding, dilation = choose.integer(0, 1), 1 + choose.chance(20)
-        fitting = [(size + 2 * padding - 1) // dilation + 1 for size in x.sizes[2:]]
-        sizes = tuple(choose.integer(1, max(1, min(most, 3))) for most in fitting)
-        return cls(sizes, choose.choice([1, 1, 2, 3]), padding, dilation)
+        longest, channels_last = choose.choice([3, 3, 7]), choose.chance(20)
+        padding, dilation = choose.integer(0, longest // 2), 1 + choose.chance(20)
+        image = x.sizes[1:-1] if channels_last else x.sizes[2:]
+        fitting = [(size + 2 * padding - 1) // dilation + 1 for size in image]
+        sizes = tuple(choose.integer(1, max(1, min(most, longest))) for most in fitting)
+        return cls(sizes, choose.choice([1, 1, 2, 3]), padding, dilation, channels_last)
+
+    @property
+    def layout(self) -> str:
+        image = "HW"[-len(self.sizes) :]
+        return f"N{image}C" if self.channels_last else f"NC{image}"
+
+    @property
+    def channel_axis(self) -> int:
+        return -1 if self.channels_last else 1
 
     @property
     def spans(self) -> list[int]:
@@ -99,11 +111,20 @@ class Window:
     def axes(self) -> tuple[int, ...]:
         return tuple(range(2, 2 + len(self.sizes)))
 
-    def positions(self, x: Tensor) -> Shape:
+    def result(self, x: Tensor, channels: Shape = ()) -> Tensor:
+        """With the channels of `x`, unless others are given."""
         require(x.rank == 2 + len(self.sizes), "the window must have the tensor's rank")
-        rooms = [n + (2 * self.padding - s) for n, s in zip(x.shape[2:], self.spans, strict=True)]
+        image = x.shape[1:-1] if self.channels_last else x.shape[2:]
+        rooms = [n + (2 * self.padding - s) for n, s in zip(image, self.spans, strict=True)]
         require(all(int(room) >= 0 for room in rooms) and x.elements, "the window must fit")
-        return tuple(room // self.stride + 1 for room in rooms)
+        positions = (room // self.stride + 1 for room in rooms)
+        if self.channels_last:
+            return x.reshaped(x.shape[0], *positions, *(channels or x.shape[-1:]))
+        return x.reshaped(x.shape[0], *(channels or x.shape[1:2]), *positions)
+
+    def in_layout(self, array: Array) -> Array:
+        """From an array with its channels first."""
+        return np.moveaxis(array, 1, -1) if self.channels_last else array
 
     def script(self) -> str:
         rank = len(self.sizes)
@@ -112,7 +133,7 @@ class Window:
 
     def gather(self, array: Array, outside: float = 0) -> Array:
         """The elements under the window: (batch, channel, *position, *offset)."""
-        rank = len(self.sizes)
+        rank, array = len(self.sizes), np.moveaxis(array, -1, 1) if self.channels_last else array
         widths = [(0, 0)] * 2 + [(self.padding, self.padding)] * rank
         padded = np.pad(array, widths, constant_values=outside)
         steps = [slice(None, None, self.stride)] * rank + [slice(None, None, self.dilation)] * rank
@@ -130,7 +151,8 @@ def _convolve(image: Array, weight: Array, window: Window, groups: int) -> Array
     batch, positions = len(image), patches.shape[2 : image.ndim]
     patches = patches.reshape(batch, groups, weight.shape[1], math.prod(positions), -1)
     filters = weight.reshape(groups, -1, weight.shape[1], math.prod(window.sizes))
-    return np.einsum("bgcpk,gfck->bgfp", patches, filters).reshape(batch, -1, *positions)
+    result = np.einsum("bgcpk,gfck->bgfp", patches, filters)
+    return window.in_layout(result.reshape(batch, -1, *positions))
 
 
 @dataclass(frozen=True)
@@ -143,26 +165,31 @@ class Conv(Operator):
 
     @classmethod
     def draw(cls, choose: Chooser, x: Value) -> Drawn:
-        window, channels = Window.draw(choose, x.type), x.type.sizes[1]
+        window = Window.draw(choose, x.type)
+        channels = x.type.sizes[window.channel_axis]
         groups = choose.choice([n for n in (1, 1, 2, channels or 1) if channels % n == 0])
         filters = groups * max(1, int(choose.extent(x.type.elements * groups)))
+        filters = groups if groups == channels and choose.chance(70) else filters
         weight = x.type.reshaped(filters, channels // groups, *window.sizes)
         return cls(window, groups), (x, choose.operand(weight))
 
     def infer(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         x, weight = operands
         require(weight.dtype == x.dtype and weight.shape[2:] == self.window.sizes, "the filter")
-        require(weight.shape[1] * self.groups == x.shape[1], "the channels must agree")
+        result = self.window.result(x, weight.shape[:1])
+        channels = x.shape[self.window.channel_axis]
+        require(weight.shape[1] * self.groups == channels, "the channels must agree")
         require(weight.elements and weight.sizes[0] % self.groups == 0, "groups must divide")
         require(not weight.symbols, "the filter must be of a fixed shape")
-        result = x.reshaped(x.shape[0], weight.shape[0], *self.window.positions(x))
         products = result.elements * math.prod(weight.sizes[1:])
         require(products <= MOST_PRODUCTS, "the convolution must be cheap")
         return [result]
 
     def script(self, operands: Sequence[Value]) -> str:
         x, weight = operands
-        settings = f"{self.window.script()}, groups={self.groups}"
+        settings = (
+            f"{self.window.script()}, groups={self.groups}, data_layout={self.window.layout!r}"
+        )
         return f"R.nn.conv{x.type.rank - 2}d({x}, {weight}, {settings})"
 
     def evaluate(self, operands: Sequence[Enclosure]) -> Sequence[Enclosure]:
@@ -229,11 +256,12 @@ class Pool(Operator):
 
     def infer(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         (x,) = operands
-        return [x.reshaped(*x.shape[:2], *self.window.positions(x))]
+        return [self.window.result(x)]
 
     def script(self, operands: Sequence[Value]) -> str:
         (x,) = operands
         settings = f"{list(self.window.sizes)}, {self.window.script()}, count_include_pad=True"
+        settings += f", layout={self.window.layout!r}"
         return f"R.nn.{self.kind}{x.type.rank - 2}d({x}, {settings})"
 
     def evaluate(self, operands: Sequence[Enclosure]) -> Sequence[Enclosure]:
@@ -243,7 +271,8 @@ class Pool(Operator):
         )
         patches = x.moved(lambda array: self.window.gather(array, outside))
         offsets = tuple(range(x.value.ndim, patches.value.ndim))
-        return [combine(patches, offsets).moved(lambda array: array.squeeze(offsets))]
+        pooled = combine(patches, offsets)
+        return [pooled.moved(lambda array: self.window.in_layout(array.squeeze(offsets)))]
 
 
 @dataclass(frozen=True)
