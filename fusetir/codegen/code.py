@@ -124,11 +124,15 @@ class Code(Expressions):
     def alternative(self, condition: Value) -> Iterator[None]:
         """All that some blocks do, and the others nothing of. It may have barriers."""
         test = tirx.call_intrin("bool", "tirx.tvm_thread_invariant", self.evaluate(condition))
-        if self._pool:
-            self._pool.start_again()
+        self.overlay()
         with self._scope() as body:
             yield
         self.emit(tirx.IfThenElse(test, sequence_of(body), None))
+
+    def overlay(self) -> None:
+        """The block is done with its shared arrays, and later ones may take their place."""
+        if self._pool:
+            self._pool.start_again()
 
     def barrier(self) -> None:
         self.emit(tirx.Evaluate(tirx.call_intrin("int32", "tirx.tvm_storage_sync", "shared")))

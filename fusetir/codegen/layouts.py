@@ -10,10 +10,11 @@ A template states its layouts, and `Layout.over` gives the indices and the guard
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from fusetir.codegen.code import Code
+from fusetir.codegen.code import Assignment, Code
 from fusetir.codegen.tiles import Tile, write_tile
 from fusetir.ir.index import Axis, Index, flatten, product, unflatten, volume
 from fusetir.ir.kernel import Store
@@ -77,6 +78,17 @@ class Layout:
         (element,) = flat.position
         return replace(flat, position=(element // width, element % width))
 
+    @staticmethod
+    def tiled(lines: int, width: int, threads: Across, lanes: int) -> Layout:
+        """The same matrix under a rectangle of threads, each of which keeps to its own columns."""
+        count = Index.of(threads.count).typical
+        beside = math.gcd(width // lanes, count)
+        down = count // beside
+        return Layout.of(
+            [lines // down, Across(threads.index // beside, down)],
+            [width // lanes // beside, Across(threads.index % beside, beside), lanes],
+        )
+
     def __mul__(self, other: Layout) -> Layout:
         """Each element of this with each of the other, as rows are with columns."""
         return Layout(self.position + other.position, self.registers + other.registers)
@@ -111,8 +123,17 @@ class Layout:
         fixed: Mapping[Axis, Index] | None = None,
     ) -> None:
         """Carry out the stores at each of a thread's elements that exists."""
+        write_tile(code, *self.assignments(stores, spans, fixed))
+
+    def assignments(
+        self,
+        stores: Sequence[Store],
+        spans: Sequence[Span],
+        fixed: Mapping[Axis, Index] | None = None,
+    ) -> tuple[Tile, list[Assignment]]:
+        """A thread's elements, and what the stores come to at each."""
         tile, place = self.over(spans, fixed)
-        write_tile(code, tile, [(place(store.target), place(store.value)) for store in stores])
+        return tile, [(place(store.target), place(store.value)) for store in stores]
 
 
 @dataclass(frozen=True)

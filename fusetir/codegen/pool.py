@@ -1,4 +1,4 @@
-"""Dynamic shared memory, for a CUDA kernel that needs more than can be static.
+"""Dynamic shared memory, for a CUDA kernel that reuses it or needs more than can be static.
 
 A kernel has only one such allocation, so each of its arrays is a part of that.
 """
@@ -35,7 +35,7 @@ class SharedPool:
         self._bytes = max(self._bytes, self._taken)
 
     def start_again(self) -> None:
-        """Later arrays lie over those so far, for a block that uses only the ones or the others."""
+        """Later arrays lie over those so far."""
         self._taken = 0
 
     def declarations(self, body: Any) -> list[Any]:

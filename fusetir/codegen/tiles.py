@@ -125,14 +125,22 @@ def write_tile(code: Code, tile: Tile, assignments: Sequence[Assignment]) -> Non
             results.append(_Transfer(target, held[tile.lane]))
             target = held[tile.lane]
         computed.append((target, fetcher.with_registers(value)))
-    for part, transfers in fetcher.transfers.items():
-        with code.unrolled(*part.steps):
-            _transfer(code, part, transfers)
+    fetcher.write()
     step_exists, lane_exists = _apart_from(tile.lane, tile.this_lane_exists)
     with code.unrolled(*tile.steps):
         with code.when(step_exists), code.unrolled(tile.lane), code.when(lane_exists):
             code.assign(computed)
         _transfer(code, tile, results)
+
+
+def with_loads_done(
+    code: Code, tile: Tile, assignments: Sequence[Assignment], most_bytes: int
+) -> list[Assignment]:
+    """Start the loads of a later `write_tile`, as far as they fit in so many bytes of registers."""
+    fetcher = _Fetcher(code, tile, room=most_bytes)
+    rewritten = [(target, fetcher.with_registers(value)) for target, value in assignments]
+    fetcher.write()
+    return rewritten
 
 
 def write_fetch(code: Code, tile: Tile, registers: Load, source: Load) -> None:
@@ -182,16 +190,22 @@ def register_bytes(loads: Iterable[Load], axes: Iterable[Axis], lanes: int) -> i
 class _Fetcher:
     """Moves loads out of values, to be done ahead, under the conditions that they stood under."""
 
-    def __init__(self, code: Code, tile: Tile) -> None:
-        self._code, self._tile = code, tile
+    def __init__(self, code: Code, tile: Tile, room: int | None = None) -> None:
+        """Without a `room` in bytes it takes the usual one, and at least the first load."""
+        self._code, self._tile, self._room = code, tile, room
         self._results: dict[tuple[Node, Value], Node] = {}
         self._fetched_bytes = 0
-        self.transfers: dict[Tile, list[_Transfer]] = {}
+        self._transfers: dict[Tile, list[_Transfer]] = {}
 
     def with_registers(self, value: Value) -> Value:
         result = self._visit(value, TRUE)
         assert isinstance(result, Value)
         return result
+
+    def write(self) -> None:
+        for part, transfers in self._transfers.items():
+            with self._code.unrolled(*part.steps):
+                _transfer(self._code, part, transfers)
 
     def _visit(self, node: Node, condition: Value) -> Node:
         if node.free.isdisjoint(self._tile.axes) or isinstance(node, Reduction):
@@ -218,10 +232,11 @@ class _Fetcher:
         tile = self._tile.without_steps(axis for axis in self._tile.steps if axis not in used)
         axes = tile.axes if tile.lane in load.free else tile.steps
         self._fetched_bytes += points(axes) * tensor.itemsize
-        if self._fetched_bytes > MOST_FETCHED_BYTES and self.transfers:
+        usual = MOST_FETCHED_BYTES if self._transfers else self._fetched_bytes
+        if self._fetched_bytes > (usual if self._room is None else self._room):
             return load
         held = self._code.array("fetched", tensor.dtype, points(axes), widened=tensor.widened)
-        self.transfers.setdefault(tile, []).append(_Transfer(held[flatten(axes)], load, condition))
+        self._transfers.setdefault(tile, []).append(_Transfer(held[flatten(axes)], load, condition))
         return held[flatten(axes)]
 
 

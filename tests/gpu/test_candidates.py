@@ -66,6 +66,7 @@ KERNELS = {
         lambda x, w: conv(x, w, pad=2, groups=3),
         *(half(2, 3, 11, 24), half(3, 1, 5, 5)),
     ),
+    "teams": (op.matmul, np.matmul, half(40, 264), half(264, 48)),
     "tensor-stream": (quantised, quantised_in_numpy, ((16, 200), "int8"), half(2, 200)),
     "stream": (quantised, quantised_in_numpy, ((8, 40), "int8"), (2, 40)),
     "split-product": (op.matmul, np.matmul, half(5, 1024), half(1024, 8)),
@@ -77,7 +78,7 @@ KERNELS = {
 def schedule_of(function, *specs):
     fused, _ = Stages(module(function, *specs), H100).fusion
     (kernel,) = (f for f in fused.functions.values() if isinstance(f, tvm.tirx.PrimFunc))
-    return plan_schedule(read_program(kernel), BACKEND)
+    return plan_schedule(read_program(kernel, for_a_gpu=True), BACKEND)
 
 
 def with_every_candidate(schedule):

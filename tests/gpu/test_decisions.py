@@ -81,9 +81,9 @@ def test_an_activation_stays_with_its_product_and_out_of_the_next():
 
 def test_padding_after_a_pool_is_not_stored():
     def function(x, w):
-        return op.nn.conv2d(op.nn.max_pool2d(x, 2, 2), w, padding=1)
+        return conv(op.nn.max_pool2d(x, 2, 2, layout="NHWC"), w)
 
-    assert len(planned(function, half(8, 64, 112, 112), half(64, 64, 3, 3))) == 2
+    assert len(planned(function, half(8, 112, 112, 64), half(64, 3, 3, 64))) == 2
 
 
 def test_reductions_over_different_axes_stay_apart():
@@ -114,7 +114,7 @@ def attention(q, k, v):
 
 
 def conv(x, w):
-    return op.nn.conv2d(x, w, padding=1)
+    return op.nn.conv2d(x, w, padding=1, data_layout="NHWC", kernel_layout="OHWI")
 
 
 CHOICES = [
@@ -129,18 +129,18 @@ CHOICES = [
     (
         linear,
         [half(4096, 768), half(3072, 768)],
-        "tensor-contraction rows=128 columns=128 depth=32 rows_first=0 stages=3",
+        "tensor-contraction rows=128 columns=128 depth=64 warps=4 teams=1 exchanges=0 stages=3",
     ),
     (
         linear,
         [half(1024, 768), half(768, 768)],
-        "tensor-contraction rows=64 columns=64 depth=64 rows_first=0 stages=3",
+        "tensor-contraction rows=64 columns=96 depth=64 warps=8 teams=2 exchanges=1 stages=5",
     ),
     (op.matmul, [(256, 768), (768, 4096)], "contraction rows=64 columns=128"),
     (
         conv,
-        [half(32, 64, 56, 56), half(64, 64, 3, 3)],
-        "tensor-contraction rows=64 columns=64 depth=64 period=9 run=32 rows_first=1 stages=3",
+        [half(32, 56, 56, 64), half(64, 3, 3, 64)],
+        "tensor-contraction rows=128 columns=64 depth=64 warps=4 teams=1 exchanges=0 stages=3",
     ),
     (attention, [half(96, 512, 64)] * 3, "tensor-attention queries=64 keys=64 stages=2"),
 ]

@@ -135,8 +135,9 @@ def test_a_residual_norm_of_odd_rows_is_one_kernel_that_spills_nothing(length):
     assert kernel.stack_bytes == 0
 
 
-def test_a_target_that_states_all_its_shared_memory_gets_only_the_static_kind():
+def test_a_target_that_states_all_its_shared_memory_may_have_it_dynamically():
     a100 = target({"kind": "cuda", "arch": "sm_80", "max_shared_memory_per_block": 166912})
     mod = module(op.matmul, ((4096, 1024), "float16"), ((1024, 4096), "float16"))
     (kernel,) = compile_kernels(fusetir.optimize(a100)(mod), a100)
-    assert 0 < kernel.shared_bytes <= 48 << 10
+    (function,) = fusetir.explain(mod, a100).functions
+    assert kernel.shared_bytes == 0 and 48 << 10 < function.launches[0].shared_bytes <= 166912

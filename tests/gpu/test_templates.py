@@ -160,7 +160,7 @@ def test_contraction(shape, flip_left, flip_right, dtype, symbolic):
 
     shapes = (b, k, m) if flip_left else (b, m, k), (n, k) if flip_right else (k, n), (n,)
     used = check(ours, theirs, *((each, dtype) for each in shapes), **sizes)
-    assert used == ["contraction"] or used[0] == "split"
+    assert used in (["contraction"], ["stream"]) or used[0] == "split"
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

@@ -97,7 +97,9 @@ def test_pytorchs_current_stream_becomes_tvms(monkeypatch):
         current_stream=lambda: types.SimpleNamespace(cuda_stream=stream),
     )
     monkeypatch.setitem(sys.modules, "torch", types.SimpleNamespace(cuda=cuda))
-    caller = TorchCaller(*on_the_gpu([np.zeros(1)]))
+    (tensor,) = on_the_gpu([np.zeros(1)])
+    example = types.SimpleNamespace(is_cpu=False, __dlpack_device__=tensor.__dlpack_device__)
+    caller = TorchCaller(example)
     with caller.stream(GPU):
         assert tvm_ffi.get_raw_stream(GPU) == stream
     assert tvm_ffi.get_raw_stream(GPU) == 0

@@ -71,11 +71,18 @@ def _unless_surplus(body: Any, block: Any, blocks: Any) -> Any:
     return tirx.IfThenElse(_for_all_threads(exists), body, None)
 
 
+def _pool_for(launch: KernelLaunch, device: Device) -> SharedPool | None:
+    match launch:
+        case SiblingLaunch() | TemplateLaunch(Template(overlays_shared_memory=True)):
+            most_static = 0
+        case _:
+            most_static = device.shared_bytes
+    return SharedPool() if launch.config.shared_bytes > most_static else None
+
+
 def _kernel(launch: KernelLaunch, body: Body, device: Device) -> Any:
     views = FlatViews(body, lambda dtype: type_in_memory(dtype, device))
-    most_static = 0 if isinstance(launch, SiblingLaunch) else device.shared_bytes
-    pool = SharedPool() if launch.config.shared_bytes > most_static else None
-    code, host = Code(device, views, pool), body.host
+    code, host = Code(device, views, _pool_for(launch, device)), body.host
     grid, tags = Grid(Axis.fresh(launch.blocks), *map(Axis.fresh, launch.config.threads)), {}
     for axis, tag in (grid.x, "threadIdx.x"), (grid.y, "threadIdx.y"), (grid.block, "blockIdx.x"):
         if axis.extent.constant != 1 or axis is not grid.y:

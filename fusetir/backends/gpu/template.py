@@ -44,6 +44,8 @@ class Template(BaseTemplate[Device]):
     """Whether many blocks read the same lines at about the same time."""
     limits_registers: ClassVar[bool] = False
     """Whether to tell ptxas how many to use. Left to guess, it bloats short kernels."""
+    overlays_shared_memory: ClassVar[bool] = False
+    """Whether it lays one array over another, for which they must be parts of a pool."""
 
     def excess(self, candidate: Candidate) -> Reason | None:
         launch, device = candidate.launch, self.device

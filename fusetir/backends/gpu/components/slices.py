@@ -225,6 +225,7 @@ class Ring:
         """`place` fixes the batch. `reorder` gives the position along the width of each line."""
         self.code, self.grid, self.order = code, grid, operand.order
         self.operand, self.chunk = operand, operand.chunk
+        self.slicing, self.stages = slicing, stages
         size = stages * width * slicing.depth
         self.shared = code.array("slices", operand.value.dtype, size, scope="shared", widened=False)
         is_turned, sides = self.order is Order.ALONG_WIDTH, (width, slicing.depth)

@@ -1,7 +1,8 @@
 """Products on tensor cores: of 16-bit, 8-bit or TF32 operands, with float32 or int32 sums.
 
-Four or eight warps compute one tile of the output. Slices of both operands go round a ring in
-shared memory, so that several are on their way while one is multiplied.
+Four or eight warps compute one tile of the output. They store it from the registers in which the
+cores leave it, or else *exchange* it through shared memory: to add up the teams' totals, or so that
+neighbouring threads store neighbouring elements.
 """
 
 from __future__ import annotations
@@ -9,64 +10,70 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
 
 from fusetir.analysis.accesses import points
 from fusetir.analysis.products import LONGEST_PERIOD
-from fusetir.backends.gpu.components.fragments import (
-    conversion_work,
-    converted,
-    multiplied_as,
-    passes_over,
-)
+from fusetir.backends.gpu.components.blocks import INTERLEAVED_COLUMNS, Block, interleaved
+from fusetir.backends.gpu.components.fragments import conversion_work, passes_over
+from fusetir.backends.gpu.components.multiplying import Multiplier
 from fusetir.backends.gpu.components.products import NO_TENSOR_CORES, ProductTemplate, sides_for
 from fusetir.backends.gpu.components.slices import (
     CHUNK,
-    FRAGMENT,
+    ROW_LANES,
     Operand,
     Order,
     Ring,
     Slicing,
-    paired_results,
-    result_layout,
     vector_lanes,
 )
 from fusetir.backends.gpu.counting import VectorWork, work_of_stores
-from fusetir.backends.gpu.machine import SHARED_BYTES, SHARED_BYTES_RESERVED, Work
-from fusetir.backends.gpu.template import Grid
-from fusetir.backends.template import TileChoices
-from fusetir.codegen import ptx
+from fusetir.backends.gpu.machine import (
+    REGISTERS,
+    SECTOR_BYTES,
+    SHARED_BYTES,
+    SHARED_BYTES_RESERVED,
+    Work,
+    resident_blocks,
+)
+from fusetir.backends.gpu.template import MOST_REGISTERS, Grid
+from fusetir.backends.template import TileChoices, powers_of_two
 from fusetir.codegen.code import Code
 from fusetir.codegen.dialect import CUDA_WARP
-from fusetir.codegen.layouts import Across, Span, Tiling
-from fusetir.ir.index import Axis, Index, flatten, volume
+from fusetir.codegen.layouts import Layout, Tiling
+from fusetir.codegen.tiles import REGISTER_BYTES, with_loads_done, write_tile
+from fusetir.ir.index import Index, volume
 from fusetir.ir.node import Substitution, derived
-from fusetir.ir.values import Const, Tensor
 from fusetir.partition.backend import Candidate
 from fusetir.report import Reason
 
 SIDES = (128, 64, 32)
-MORE_SIDES = (256, 192, 96)
+MORE_SIDES = (256, 192, 96, 48)
 """For copied operands, where these leave no ragged tile. They make whole waves likelier."""
-FOUR_WARPS_AREA = 128 * 128
-"""A larger tile has eight, since a warp holds at most 64 by 64 totals."""
+MOST_TOTALS = 128
+"""In one thread. So a tile of over 128 by 128 has eight warps."""
+FOUR_TEAMS_AREA = 64 * 64
+"""Beyond it, adding up so many totals costs more than their fragments save."""
 LONG_SUM = 2048
 """Terms beside which a tile's start and its epilogue take little time."""
 MOST_STAGES = 6
 ENOUGH_STAGES = 3
 """With fewer, only one slice is ever on its way. That costs more than a resident block does."""
+ENOUGH_BYTES_AHEAD = 80 << 10
+"""What a processor draws while memory answers. More would only put off the first multiplication."""
 MOST_RESIDENT = 4
 MOST_HELD = 32
 """Elements of an operand's next slice in one thread's registers, where it cannot be copied."""
-MOST_FRAGMENTS_BESIDE_ROUNDING = 12
-"""Of a warp's totals, which leaves registers to round to TF32 without an instruction for it."""
+ADDRESS_REGISTERS = 56
+"""Beside a thread's data. What these leave free is for loading the epilogue's operands early."""
 MOST_PADDING = 1.5
 """How much a sum may be lengthened to end with a period, whose slices are over twice as fast."""
-INTERLEAVED_COLUMNS = 32
-"""Of one warp, that `_interleaved` permutes among themselves."""
+EXCHANGED_LANES = 4
+"""Totals in the 16 bytes that a thread reads from shared memory."""
 
 
 class TensorContraction(ProductTemplate):
-    """A tile is `rows` by `columns` of the output, and `depth` terms at a time.
+    """A tile has the fields of a `Block`, and says whether it `exchanges` its totals.
 
     A sliding window adds the `period` and the `run` of its `Slicing`.
     """
@@ -74,87 +81,57 @@ class TensorContraction(ProductTemplate):
     name = "tensor-contraction"
     family = "contraction"
     uses_tensor_cores = True
+    overlays_shared_memory = True
 
     def why_not(self) -> Reason | None:
         return super().why_not() or (NO_TENSOR_CORES if self.for_cores is None else None)
 
     def candidates(self) -> Iterator[Candidate]:
-        operands = self.operands
-        depths, chunk = operands[0].depths, operands[0].chunk
-        for sides in itertools.product(*map(self._sides_for, operands)):
-            if not self._is_worth_pricing(sides):
-                continue
-            held = [side for each, side in zip(operands, sides, strict=True) if not each.is_copied]
-            # The largest tile's totals take 128 registers, which leaves none for a slice.
-            if held and min(sides) == max(SIDES):
-                continue
-            for depth in depths:
-                fits = max(held, default=0) * depth <= MOST_HELD * _threads(sides)
-                # Each thread copies whole chunks.
-                is_even = not any(side * depth % (chunk * _threads(sides)) for side in sides)
-                if is_even and fits and (depth == min(depths) or self.anatomy.length > 2 * depth):
-                    yield self._priced(sides, depth)
+        for rows, columns in itertools.product(*map(self._sides_for, self._operands)):
+            for block in self._blocks_for(rows, columns):
+                if self._can_fill(block):
+                    yield self._priced(block)
 
     def blocks(self, tile: TileChoices) -> Index:
-        return self.tiling(tile).blocks
+        return self._tiling(tile["rows"], tile["columns"]).blocks
 
     def write(self, code: Code, grid: Grid, candidate: Candidate) -> None:
-        _Writer(code, grid, self, candidate).write()
+        tile, reduction = candidate.tile, self.product.reduction
+        block, exchanges, dtype = Block.of(tile), tile["exchanges"], reduction.inits[0].dtype
+        at_batch, spans = self._tiling(*block.sides).at(grid.block)
+        spans, place = spans[::-1] if self._rows_first else spans, Substitution(at_batch)
+        slicing = Slicing(block.depth, tile.get("period", 1), tile.get("run", CHUNK))
+        lanes = self._fewest_lanes if exchanges else self._direct_lanes(block)
+        orders = None, interleaved if lanes == CHUNK else None
+        rings = [
+            Ring(code, grid, operand, side, slicing, candidate.stages, place, order)
+            for operand, side, order in zip(self._operands, block.sides, orders, strict=True)
+        ]
+        multiplier = Multiplier(code, grid, self.device, block, rings, dtype=dtype, lanes=lanes)
+        layout, total = multiplier.layout, multiplier.total
+        if exchanges:
+            layout = Layout.tiled(*block.sides, grid.threads, self._exchanged_lanes(block))
+            total = layout.allocate(code, "sum", dtype)
+        own, epilogue = layout.assignments(self.stores_of(total), spans, at_batch)
+
+        def fetch_operands_of_epilogue() -> None:
+            spare = MOST_REGISTERS - ADDRESS_REGISTERS - self._live_registers(block)
+            if self._is_one_wave(*block.sides):
+                epilogue[:] = with_loads_done(code, own, epilogue, spare * REGISTER_BYTES)
+
+        multiplier.accumulate(spans, place(reduction.limit), fetch_operands_of_epilogue)
+        if exchanges:
+            multiplier.exchange(layout, total)
+        write_tile(code, own, epilogue)
 
     @derived
-    def operands(self) -> tuple[Operand, ...]:
+    def _operands(self) -> tuple[Operand, ...]:
         pairs = zip(self.for_cores or (), (self.product.rows, self.product.columns), strict=True)
         return tuple(Operand(value, axes, self.depth_axes) for value, axes in pairs)
 
-    def tiling(self, tile: TileChoices) -> Tiling:
-        sides = (self.product.rows, tile["rows"]), (self.product.columns, tile["columns"])
-        return Tiling(self.product.batch, sides[::-1] if tile["rows_first"] else sides)
-
-    def interleaves(self, sides: Sequence[int]) -> bool:
-        """Whether the right operand's columns are reordered, for 16-byte stores."""
-        return self._can_interleave and sides[1] // _warps(sides)[1] % INTERLEAVED_COLUMNS == 0
-
-    def lanes(self, sides: Sequence[int]) -> int:
-        """How many neighbouring columns of the output a thread has."""
-        return CHUNK if self.interleaves(sides) else self._fewest_lanes
-
-    @property
-    def _fewest_lanes(self) -> int:
-        return 4 if self.operands[1].is_paired else 2
-
-    def _sides_for(self, operand: Operand) -> list[int]:
-        width, more = volume(operand.width_axes), list[int]()
-        if all(each.is_copied for each in self.operands):
-            more = [side for side in MORE_SIDES if width.exact_div(side) is not None]
-        return more + sides_for(operand.width_axes, SIDES)
-
-    def _is_worth_pricing(self, sides: Sequence[int]) -> bool:
-        rounds_bits = self.operands[0].itemsize == 4 and not self.device.rounds_to_tf32
-        if rounds_bits and math.prod(_fragments(sides)) > MOST_FRAGMENTS_BESIDE_ROUNDING:
-            return False
-        if math.prod(sides) <= FOUR_WARPS_AREA:
-            return max(sides) <= 4 * min(sides)
-        # Such a block has its processor to itself, so nothing is multiplied during its epilogue.
-        tile = {"rows": sides[0], "columns": sides[1], "rows_first": 0}
-        is_one_wave = self.blocks(tile).typical <= self.device.processors
-        is_long = self.anatomy.length >= LONG_SUM
-        return math.prod(sides) <= 2 * FOUR_WARPS_AREA and (is_one_wave or is_long)
-
-    def _stages(self, blocks: int, stage_bytes: int, slices: int) -> int:
-        """As many as leave room for a processor's share of the blocks, or else for a few."""
-        resident = min(-(-max(blocks, 1) // self.device.processors), MOST_RESIDENT)
-        room = min(SHARED_BYTES // resident - SHARED_BYTES_RESERVED, self.device.most_shared_bytes)
-        if all(each.is_copied for each in self.operands):
-            room = max(room, min(ENOUGH_STAGES * stage_bytes, self.device.most_shared_bytes))
-        else:
-            room = min(room, self.device.shared_bytes)
-        return max(min(room // stage_bytes, MOST_STAGES, slices + 1), 2)
-
     @derived
-    def _can_interleave(self) -> bool:
-        # Without vectors, interleaving would only spread a warp's stores over twice the sectors.
-        has_vectors = vector_lanes(self.kernel.stores[0].target, self.product.columns) > 2
-        return has_vectors and self.operands[1].order is not Order.ALONG_WIDTH
+    def _is_copied(self) -> bool:
+        return all(operand.is_copied for operand in self._operands)
 
     @derived
     def _rows_first(self) -> bool:
@@ -163,187 +140,167 @@ class TensorContraction(ProductTemplate):
         # Dividing by a symbolic count would lose the bounds of every position.
         return points(columns) > points(rows) and volume(rows).constant is not None
 
+    def _tiling(self, rows: int, columns: int) -> Tiling:
+        sides = (self.product.rows, rows), (self.product.columns, columns)
+        return Tiling(self.product.batch, sides[::-1] if self._rows_first else sides)
+
+    def _is_one_wave(self, rows: int, columns: int) -> bool:
+        """If so, each block has a processor to itself, and no other hides its waits."""
+        return self._tiling(rows, columns).blocks.typical <= self.device.processors
+
+    def _sides_for(self, operand: Operand) -> list[int]:
+        width = volume(operand.width_axes)
+        more = [side for side in MORE_SIDES if self._is_copied and width.exact_div(side)]
+        return more + sides_for(operand.width_axes, SIDES)
+
+    def _blocks_for(self, rows: int, columns: int) -> Iterator[Block]:
+        """The ways to share this tile among warps that may be the fastest."""
+        deep, shallow = self._operands[0].depths
+        depths = [deep, shallow] if self.anatomy.length > 2 * deep else [shallow]
+        is_one_wave, area = self._is_one_wave(rows, columns), rows * columns
+        if area > 4 * CUDA_WARP * MOST_TOTALS:
+            # Nothing is multiplied during such a block's epilogue, since it fills its processor.
+            if is_one_wave or self.anatomy.length >= LONG_SUM:
+                yield from (Block(rows, columns, depth, 8) for depth in depths)
+        elif max(rows, columns) <= 4 * min(rows, columns):
+            yield from (Block(rows, columns, depth, 4) for depth in depths)
+            if is_one_wave and self._is_copied and self.anatomy.length > 4 * deep:
+                yield Block(rows, columns, deep, 8)
+                yield Block(rows, columns, deep, 8, teams=2)
+                if area <= FOUR_TEAMS_AREA:
+                    yield Block(rows, columns, 2 * deep, 8, teams=4)
+
+    def _can_fill(self, block: Block) -> bool:
+        """Whether each thread gets whole chunks and fragments, and has the registers for them."""
+        if block.team is None or block.totals > MOST_TOTALS:
+            return False
+        chunks = self._operands[0].chunk * block.threads
+        if any(side * block.depth % chunks for side in block.sides):
+            return False
+        held = max(self._held(block), default=0)
+        return held <= (MOST_HELD if block.totals < MOST_TOTALS else 0)
+
+    def _held(self, block: Block) -> list[int]:
+        """Of each operand that is not copied, a thread's elements in a slice."""
+        pairs = zip(self._operands, block.sides, strict=True)
+        return [side * block.depth // block.threads for each, side in pairs if not each.is_copied]
+
+    def _live_registers(self, block: Block) -> int:
+        return block.totals + 2 * 4 * sum(block.fragments) + 2 * sum(self._held(block))
+
+    def _stages(self, block: Block, stage_bytes: int, slices: int) -> int:
+        """As many as leave room for a processor's share of the blocks, or else for a few."""
+        blocks = max(self._tiling(*block.sides).blocks.typical, 1)
+        resident = min(-(-blocks // self.device.processors), MOST_RESIDENT)
+        room = min(SHARED_BYTES // resident - SHARED_BYTES_RESERVED, self.device.most_shared_bytes)
+        if self._is_copied:
+            room = max(room, min(ENOUGH_STAGES * stage_bytes, self.device.most_shared_bytes))
+        else:
+            room = min(room, self.device.shared_bytes)
+        useful = max(1 + math.ceil(ENOUGH_BYTES_AHEAD / resident / stage_bytes), ENOUGH_STAGES)
+        return max(min(room // stage_bytes, useful, MOST_STAGES, slices + 1), 2)
+
     @derived
-    def _epilogues(self) -> dict[int, VectorWork]:
-        axes = self.product.rows + self.product.columns
-        widths = [2, CHUNK] if self._can_interleave else [self._fewest_lanes]
-        return {lanes: work_of_stores(self.kernel.stores, axes, lanes) for lanes in widths}
+    def _stored_lanes(self) -> int:
+        """How many neighbouring columns of the output one instruction can store."""
+        return vector_lanes(self.kernel.stores[0].target, self.product.columns)
 
-    def _priced(self, sides: tuple[int, ...], depth: int) -> Candidate:
-        window = self._window(sides, depth)
-        slicing = Slicing(depth, **window)
-        slices = -(-self.anatomy.length // (depth * slicing.period)) * slicing.period
-        stage_bytes = sum(sides) * depth * self.operands[0].itemsize
-        tile = {"rows": sides[0], "columns": sides[1], "depth": depth, **window}
-        tile["rows_first"] = int(self._rows_first)
-        stages, threads = (
-            self._stages(self.blocks(tile).typical, stage_bytes, slices),
-            _threads(sides),
-        )
+    @property
+    def _fewest_lanes(self) -> int:
+        """Neighbouring columns that the cores leave to a thread."""
+        return 4 if self._operands[1].is_paired else 2
 
-        fragments = _fragments(sides)
-        multiplies, steps = (
-            fragments[0] * fragments[1] * 2,
-            depth // self.operands[0].fragment_depth,
-        )
-        work = Work(exchanges=2 * slices).plus(self._step(fragments), slices * steps)
-        live = multiplies * 4 + 2 * 4 * sum(fragments)
-        for operand, side in zip(self.operands, sides, strict=True):
-            staging = operand.work(side, slicing, threads, is_periodic=bool(window))
+    def _direct_lanes(self, block: Block) -> int:
+        """The same, with the right operand's columns interleaved where that widens the stores."""
+        can_reorder = self._operands[1].order is not Order.ALONG_WIDTH
+        fits = block.warp_sides[1] % INTERLEAVED_COLUMNS == 0
+        return CHUNK if can_reorder and fits and self._stored_lanes > 2 else self._fewest_lanes
+
+    def _exchanged_lanes(self, block: Block) -> int:
+        """The most with which a rectangle of all the threads covers the tile evenly."""
+        widths = powers_of_two(1, min(self._stored_lanes, EXCHANGED_LANES))
+        return next(n for n in widths if block.rows * block.beside(n) % block.threads == 0)
+
+    def _exchanges(self, block: Block, ring_bytes: int) -> bool:
+        """Whether it must, or else has the room and would store no whole sectors without."""
+        target, lanes = self.kernel.stores[0].target, self._direct_lanes(block)
+        stored = min(lanes, self._stored_lanes) * ROW_LANES * target.tensor.itemsize
+        is_scattered = stored < SECTOR_BYTES or self._stored_lanes == 1
+        return block.teams > 1 or (is_scattered and block.exchange_bytes <= ring_bytes)
+
+    def _priced(self, block: Block) -> Candidate:
+        window = self._window(block)
+        slicing = Slicing(block.depth, **window)
+        slices = -(-self.anatomy.length // (block.depth * slicing.period)) * slicing.period
+        stage_bytes = sum(block.sides) * block.depth * self._operands[0].itemsize
+        stages = self._stages(block, stage_bytes, slices)
+        exchanges = self._exchanges(block, stages * stage_bytes)
+
+        steps = block.depth // self._operands[0].fragment_depth // block.teams
+        work = Work(exchanges=slices).plus(self._step(block.fragments), slices * steps)
+        for operand, side in zip(self._operands, block.sides, strict=True):
+            staging = operand.work(side, slicing, block.threads, is_periodic=bool(window))
             work = work.plus(staging, slices + (stages - 1) * (not operand.is_copied))
-            live += 0 if operand.is_copied else 2 * side * depth // threads
-        if all(operand.is_copied for operand in self.operands):
+        if self._is_copied:
             # Of the slices that are on their way together, a thread waits for only one.
             trips, awaited = max(slices / (stages - 1) - 1, 0), work.cached_bytes / (stages - 1)
             work = work.plus(Work(waits=1, prefetches=trips, prefetched_bytes=awaited))
         else:
             work = work.plus(Work(waits=slices))
-
-        lanes = self.lanes(sides)
-        epilogue = self._epilogues[lanes]
-        work = work.plus(epilogue.work(neighbours=4), multiplies * 4 / lanes)
-        work = work.plus(Work(waits=bool(epilogue.loaded)))
-        return self.priced(
-            tile,
-            (CUDA_WARP, threads // CUDA_WARP),
-            work,
-            live_registers=live,
-            shared_bytes=stages * stage_bytes,
+        candidate = self.priced(
+            {**asdict(block), **window, "exchanges": int(exchanges)},
+            (CUDA_WARP, block.warps),
+            work.plus(self._ending(block, exchanges=exchanges)),
+            live_registers=self._live_registers(block),
+            shared_bytes=max(stages * stage_bytes, block.exchange_bytes * exchanges),
             stages=stages,
         )
+        return self._with_room_for_others(candidate, block)
+
+    def _with_room_for_others(self, candidate: Candidate, block: Block) -> Candidate:
+        """Left to itself, ptxas may take a few registers more, and with them a resident block."""
+        if not self._is_copied or self._is_one_wave(*block.sides):
+            return candidate
+        needed = self._live_registers(block) + ADDRESS_REGISTERS
+        resident = resident_blocks(candidate.launch, needed)
+        registers = min(REGISTERS // (resident * block.threads), candidate.launch.registers)
+        return replace(candidate, launch=replace(candidate.launch, registers=registers))
 
     def _step(self, fragments: Sequence[int]) -> Work:
         """To load a warp's fragments at one depth, and multiply them."""
-        multiplies = fragments[0] * fragments[1] * 2 * passes_over(self.operands[0].value.dtype)
+        multiplies = fragments[0] * fragments[1] * 2 * passes_over(self._operands[0].value.dtype)
         work = Work(multiplies, multiplies=multiplies)
-        for operand, count in zip(self.operands, fragments, strict=True):
+        for operand, count in zip(self._operands, fragments, strict=True):
             converting = conversion_work(operand.value.dtype, self.device)
             work = work.plus(operand.loading_work.plus(converting), count)
         return work
 
-    def _window(self, sides: tuple[int, ...], depth: int) -> dict[str, int]:
+    def _ending(self, block: Block, *, exchanges: bool) -> Work:
+        """The exchange, if there is one, and the epilogue."""
+        lanes = self._exchanged_lanes(block) if exchanges else self._direct_lanes(block)
+        if (epilogue := self._epilogues.get(lanes)) is None:
+            axes = self.product.rows + self.product.columns
+            epilogue = self._epilogues[lanes] = work_of_stores(self.kernel.stores, axes, lanes)
+        work = Work(waits=bool(epilogue.loaded) and not self._is_one_wave(*block.sides))
+        if not exchanges:
+            return work.plus(epilogue.work(ROW_LANES), block.totals / lanes)
+        moving = Work(1 / 2 + 1 / lanes, lines=2)
+        work = work.plus(moving, block.totals).plus(Work(exchanges=4))
+        return work.plus(epilogue.work(block.beside(lanes)), block.totals / block.teams / lanes)
+
+    @derived
+    def _epilogues(self) -> dict[int, VectorWork]:
+        """By the lanes of a vector, as far as they have been counted."""
+        return {}
+
+    def _window(self, block: Block) -> dict[str, int]:
         """The period and the run under which a gather's pattern repeats, if there are such."""
-        for operand, side in zip(self.operands, sides, strict=True):
+        for operand, side in zip(self._operands, block.sides, strict=True):
             if operand.order is Order.GATHERED:
-                run, slices = depth * side // _threads(sides), -(-self.anatomy.length // depth)
+                run = block.depth * side // block.threads
+                slices = -(-self.anatomy.length // block.depth)
                 period = max(min(operand.window // math.gcd(operand.window, run), slices), 1)
                 padded = -(-slices // period) * period
                 fits = period <= LONGEST_PERIOD and padded <= MOST_PADDING * slices
                 return {"period": period, "run": run} if fits else {}
         return {}
-
-
-def _warps(sides: Sequence[int]) -> tuple[int, int]:
-    """Along the rows and along the columns."""
-    if math.prod(sides) <= FOUR_WARPS_AREA:
-        return 2, 2
-    return (4, 2) if sides[0] > sides[1] or sides[1] % (4 * FRAGMENT) else (2, 4)
-
-
-def _threads(sides: Sequence[int]) -> int:
-    return math.prod(_warps(sides)) * CUDA_WARP
-
-
-def _fragments(sides: Sequence[int]) -> list[int]:
-    """Of one warp, along each side."""
-    return [side // warps // FRAGMENT for side, warps in zip(sides, _warps(sides), strict=True)]
-
-
-def _interleaved(column: Index) -> Index:
-    """Swaps the two base-4 digits of each pair's number within 32 columns.
-
-    The cores leave a thread 2 of every 8 columns. With the operand's columns in this order, those
-    are 8 neighbouring columns of the output: one 16-byte store.
-    """
-    return column // 32 * 32 + column // 2 % 4 * 8 + column // 8 % 4 * 2 + column % 2
-
-
-class _Writer:
-    def __init__(
-        self, code: Code, grid: Grid, template: TensorContraction, candidate: Candidate
-    ) -> None:
-        tile, self.stages = candidate.tile, candidate.stages
-        self.code, self.template, self.reduction = code, template, template.product.reduction
-        self.slicing = Slicing(tile["depth"], tile.get("period", 1), tile.get("run", CHUNK))
-        self.at_batch, spans = template.tiling(tile).at(grid.block)
-        self.spans = spans[::-1] if tile["rows_first"] else spans
-        place = Substitution(self.at_batch)
-        self.limit = place(self.reduction.limit)
-        rows, columns = sides = tile["rows"], tile["columns"]
-        (left, right), interleaves = template.operands, template.interleaves(sides)
-        shared = self.slicing, self.stages, place
-        self.rings = (
-            Ring(code, grid, left, rows, *shared),
-            Ring(code, grid, right, columns, *shared, _interleaved if interleaves else None),
-        )
-        down, beside = _warps(sides)
-        self.warp = Across(grid.y.index // beside, down), Across(grid.y.index % beside, beside)
-        self.fragments = _fragments(sides)
-        eighth, lanes = Axis.fresh(self.fragments[0] * 2), template.lanes(sides)
-        self.layout = result_layout(
-            grid, self.warp, eighth, columns // beside, lanes, pairs_rows=left.is_paired
-        )
-        self.total = self.layout.allocate(code, "total", self.reduction.inits[0].dtype)
-        if right.is_paired:
-            self.total = paired_results(self.total, self.layout.tile.lane)
-
-    def write(self) -> None:
-        code, stages, slicing = self.code, self.stages, self.slicing
-        with code.unrolled(*self.layout.registers):
-            code.assign([(self.total, Const(0, self.total.dtype))])
-        ahead = Axis.fresh(stages - 1)
-        with code.loop(ahead) if slicing.period == 1 else code.unrolled(ahead):
-            self._request(ahead.index)
-            self._deliver()
-        terms = slicing.depth * slicing.period
-        turn, phase = Axis.fresh(self.reduction.length.ceil_div(terms)), Axis.fresh(slicing.period)
-        with code.loop(turn, self.limit.ceil_div(terms)), code.unrolled(phase):
-            number = flatten((turn, phase))
-            ptx.wait_for_copies(code, stages - 2)
-            # After this every warp has this slice, and is done with the one before it.
-            code.barrier()
-            self._request(number + (stages - 1))
-            self._multiply(number % stages)
-            self._deliver()
-        ptx.wait_for_copies(code, 0)
-        self.layout.store(code, self.template.stores_of(self.total), self.spans, self.at_batch)
-
-    def _request(self, number: Index) -> None:
-        terms = Span(self.template.depth_axes, self.slicing.start(number), self.limit)
-        for ring, span in zip(self.rings, self.spans, strict=True):
-            ring.request(number % self.stages, span, terms)
-        ptx.commit_copies(self.code)
-
-    def _deliver(self) -> None:
-        for ring in self.rings:
-            ring.deliver()
-
-    def _multiply(self, stage: Index) -> None:
-        code, operands = self.code, self.template.operands
-        depth = Axis.fresh(self.slicing.depth // operands[0].fragment_depth)
-        left, right = (code.array("fragment", "uint32", 4 * count) for count in self.fragments)
-        with code.unrolled(depth):
-            for side, registers in enumerate((left, right)):
-                each = Axis.fresh(self.fragments[side])
-                with code.unrolled(each):
-                    width = self.warp[side].index * each.extent + each
-                    target = registers[each.index * 4]
-                    self.rings[side].load(target, stage, width, depth.index, left=side == 0)
-            for part in range(passes_over(operands[0].value.dtype)):
-                self._add_products(left, right, part)
-
-    def _add_products(self, left: Tensor, right: Tensor, part: int) -> None:
-        """Of each fragment in `left` with each in `right`."""
-        code, totals, pairs = self.code, self.total.tensor, self.fragments[1] * 2
-        dtypes = [operand.value.dtype for operand in self.template.operands]
-        left, right = (
-            converted(code, self.template.device, dtype, registers, part)
-            for dtype, registers in zip(dtypes, (left, right), strict=True)
-        )
-        left_type, right_type = map(multiplied_as, dtypes)
-        row, pair = Axis.fresh(self.fragments[0]), Axis.fresh(pairs)
-        with code.unrolled(row, pair):
-            upper = (row.index * 2 * pairs + pair) * 2
-            both = totals[upper], totals[upper + pairs * 2]
-            operands = left[row.index * 4], right[pair.index * 2]
-            ptx.multiply(code, left_type, *both, *operands, right_type)
