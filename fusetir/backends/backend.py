@@ -12,6 +12,7 @@ from fusetir.analysis.anatomy import Anatomy
 from fusetir.backends.functions import Body
 from fusetir.backends.measurements import Measurements
 from fusetir.backends.template import AnyDevice, BaseTemplate, KernelLaunch, TemplateLaunch
+from fusetir.ir.index import TYPICAL_SIZE
 from fusetir.ir.kernel import Kernel, Opaque, Step
 from fusetir.ir.structure import structure_of
 from fusetir.ir.values import Tensor
@@ -45,8 +46,8 @@ class TemplateBackend(Generic[AnyDevice]):
     is_gpu: ClassVar[bool]
     call_seconds: ClassVar[float]
     """The price of calling a function, whatever it does."""
-    row_counts: ClassVar[tuple[int, ...]] = (1, 8)
-    """Up to which a product with a symbolic number of rows may get a variant of its own."""
+    row_counts: ClassVar[tuple[int, ...]] = (1, 8, TYPICAL_SIZE)
+    """At which a product with a symbolic number of rows is priced, for its variants."""
     runs_attention: bool
 
     def __init__(

@@ -36,10 +36,12 @@ class Size(Node):
     """Whether it is a tensor's extent, and so never negative."""
     typical: int = TYPICAL_SIZE
     """Less than usual if the module declares a lower upper bound. Nothing but speed rests on it."""
+    declared_bound: float = math.inf
+    """Nor does anything else rest on this."""
 
     @staticmethod
     def identity(fields: tuple[Any, ...]) -> Hashable:
-        return (*fields, TYPICAL_SIZE)[:3]
+        return (*fields, *(TYPICAL_SIZE, math.inf)[len(fields) - 2 :])
 
     @property
     def bounds(self) -> tuple[float, float]:
@@ -418,4 +420,4 @@ def _typical(atom: Node) -> int:
         return atom.typical
     if isinstance(atom, Quotient):
         return atom.dividend.typical // max(atom.divisor.typical, 1)
-    return int(min(atom.bounds[1], TYPICAL_SIZE))
+    return getattr(atom, "typical", None) or int(min(atom.bounds[1], TYPICAL_SIZE))

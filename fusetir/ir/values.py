@@ -215,6 +215,12 @@ class Op(Value):
         return Op(self.name, self.args, self.dtype, max(self.accuracy, accuracy))
 
     @derived
+    def typical(self) -> int | None:
+        """As an atom of an index, if it has a likelier value than its bounds suggest."""
+        is_a_limit = self.name == "min" and not self.free and not self.reads_memory
+        return max(min(Index.of(arg).typical for arg in self.args), 1) if is_a_limit else None
+
+    @derived
     def bounds(self) -> tuple[float, float]:
         if self.name not in ("select", "min", "max", "bit_xor"):
             return -math.inf, math.inf

@@ -8,12 +8,12 @@ from typing import Any
 
 from tvm import ir, s_tir, tirx
 
-from fusetir.ir.index import Index, Size
+from fusetir.ir.index import Index
 from fusetir.ir.kernel import Step
 from fusetir.ir.node import derived
 from fusetir.ir.tir import INDEX_TYPES, dtype_of, find
 from fusetir.ir.values import FromIndex, Parameter, Tensor, Value
-from fusetir.reading.bounds import typical_size
+from fusetir.reading.bounds import size_of
 from fusetir.reading.distribution import read_nest
 from fusetir.reading.expressions import ExpressionReader, Unreadable
 from fusetir.reading.opaque import allocations, binds_threads, read_opaque
@@ -77,7 +77,7 @@ def scalars_of(function: Any) -> dict[Any, Value]:
 def scalar_for(var: Any, function: Any = None, *, is_extent: bool) -> Value:
     dtype = dtype_of(var)
     if dtype in INDEX_TYPES:
-        return FromIndex(Index.of(Size(var, is_extent, typical_size(var, function))), dtype)
+        return FromIndex(Index.of(size_of(var, function, is_extent=is_extent)), dtype)
     return Parameter(var, dtype)
 
 

@@ -32,7 +32,7 @@ FEWEST_QUERIES = 8
 class CpuBackend(TemplateBackend[Cpu]):
     is_gpu = False
     call_seconds = CALL_SECONDS
-    row_counts = (1, 4, 16)
+    row_counts = (1, 4, 16, 512)
     runs_attention = True
 
     def __init__(self, device: Cpu, templates: Sequence[type[Template]] = TEMPLATES) -> None:

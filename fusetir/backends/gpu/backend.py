@@ -31,7 +31,7 @@ from fusetir.rewrites.padding import with_padded_operands
 class GpuBackend(TemplateBackend[Device]):
     is_gpu = True
     call_seconds = CALL_SECONDS
-    row_counts = (1, 8, 16, 32, 128)
+    row_counts = (1, 8, 16, 32, 128, 256, 512, 1024, 2048, 4096, 16384)
 
     def __init__(
         self, device: Device, templates: Sequence[type[BaseTemplate[Device]]] = TEMPLATES
