@@ -143,15 +143,19 @@ class Anatomy:
         return find_products(self.kernel, fewest_rows)
 
     @derived
-    def siblings(self) -> tuple[Anatomy, ...]:
-        """The kernel's products, if it is nothing but several that have no axis in common."""
+    def parts(self) -> tuple[Anatomy, ...]:
+        """The kernel as several that have no axis in common, if it is such."""
         groups: dict[frozenset[Axis], list[Store]] = {}
         for store in self.kernel.stores:
             groups.setdefault(frozenset(store.axes), []).append(store)
         if len(groups) < 2 or sum(map(len, groups)) > len(self.kernel.axes):
             return ()
-        members = tuple(Anatomy(Kernel(tuple(stores))) for stores in groups.values())
-        return members if all(each.products_of(fewest_rows=1) for each in members) else ()
+        return tuple(Anatomy(Kernel(tuple(stores))) for stores in groups.values())
+
+    @derived
+    def siblings(self) -> tuple[Anatomy, ...]:
+        """Its parts, if all are products."""
+        return self.parts if all(each.products_of(fewest_rows=1) for each in self.parts) else ()
 
     @derived
     def attention(self) -> Attention | None:

@@ -104,7 +104,7 @@ class TemplateBackend(Generic[AnyDevice]):
             self._offers[key] = self._offer(Anatomy(kernel.flattened()))
         return self._offers[key]
 
-    def launches(self, kernel: Kernel, candidate: Candidate) -> Sequence[KernelLaunch]:
+    def launches(self, kernel: Kernel, candidate: Candidate) -> list[KernelLaunch]:
         """What carries out a candidate that was offered for `kernel`, in one to three launches."""
         anatomy = Anatomy(kernel.flattened())
         if candidate.padding and (both := self.padded(anatomy)):
@@ -115,7 +115,10 @@ class TemplateBackend(Generic[AnyDevice]):
         parts, whole = map(Anatomy, self.splits(anatomy).halves(candidate.split))
         return [self._launch(parts, candidate), self._launch(whole, candidate.combining)]
 
-    def _launch(self, anatomy: Anatomy, candidate: Candidate) -> TemplateLaunch:
+    def _launch(self, anatomy: Anatomy, candidate: Candidate) -> KernelLaunch:
+        return self._template_launch(anatomy, candidate)
+
+    def _template_launch(self, anatomy: Anatomy, candidate: Candidate) -> TemplateLaunch:
         kind = next(each for each in self.templates if each.name == candidate.template)
         return TemplateLaunch(kind(anatomy, self.device), candidate)
 

@@ -119,7 +119,7 @@ def test_one_build_has_a_kernel_for_each_range_of_rows():
     for shape in (0, 3), (1, 1), (2, 4), (3, 3), (1, 16), (1, 17), (4, 8), (3, 11), (1, 129):
         (x,) = inputs(((*shape, 256), "float16"))
         assert_close(run([x, *weights]), exact(x) @ dense.T)
-    assert kernels_in(scheduled) > 2
+    assert kernels_in(scheduled) > kernels_in(any_batch(bound=8))
 
 
 def test_a_declared_bound_leaves_out_the_larger_kernels_but_not_their_sizes():

@@ -18,6 +18,7 @@ from tests.gpu.support import (
     H100,
     assert_close,
     check,
+    check_against_cpu,
     conv,
     exact,
     inputs,
@@ -99,7 +100,7 @@ def test_slices_that_follow_a_window_hold_each_term_once(image, filters, window,
 
 
 def test_a_padded_image_is_gathered_without_a_branch_for_each_element():
-    specs = ((8, 124, 28, 28), F16), ((128, 124, 3, 3), F16)  # These channels stay first.
+    specs = ((8, 28, 56, 56), F16), ((128, 28, 3, 3), F16)  # These channels stay first.
     mod = module(lambda x, w: op.nn.conv2d(x, w, padding=1), *specs)
     (kernel,) = compile_kernels(fusetir.optimize(H100)(mod), H100)
     assert kernel.stack_bytes == 0
@@ -259,22 +260,41 @@ def test_the_runner_notices_a_missing_wait(monkeypatch):
         run(inputs(*specs))
 
 
+@pytest.fixture
+def padded_first(monkeypatch):
+    def ranked(_self, _kernel, offer):
+        candidates = sorted(offer.candidates, key=lambda each: (not each.padding, -each.split))
+        return replace(offer, candidates=tuple(candidates))
+
+    monkeypatch.setattr(Measurements, "ranked", ranked)
+
+
 @pytest.mark.parametrize(
     ("left", "right", "is_turned"),
-    [((34, 1027), (40, 1027), False), ((2, 36, "k"), ("k", 67), True)],
+    [((34, 4099), (40, 4099), False), ((2, 36, "k"), ("k", 67), True)],
     ids=["along the sum, which is split", "symbolic, and along the columns"],
 )
-def test_operands_are_right_when_their_lines_are_padded(left, right, is_turned, monkeypatch):
-    def padded_first(_self, _kernel, offer):
-        ranked = sorted(offer.candidates, key=lambda each: (not each.padding, -each.split))
-        return replace(offer, candidates=tuple(ranked))
-
-    monkeypatch.setattr(Measurements, "ranked", padded_first)
+def test_operands_are_right_when_their_lines_are_padded(left, right, is_turned, padded_first):
     ours, theirs = (op.matmul, np.matmul) if is_turned else (op.linear, lambda x, w: x @ w.T)
     used = check(ours, theirs, (left, F16), (right, F16), k=43)
-    assert used[:2] == ["map", "contraction" if is_turned else "split"]
+    assert used[0] in ("map", "siblings") and used[1] == ("contraction" if is_turned else "split")
+
+
+@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
+@pytest.mark.parametrize("channels, groups", [(35, 1), (60, 2)])
+def test_a_convolutions_channels_are_padded(layout, channels, groups, padded_first):
+    def function(x, w):
+        filters = "OHWI" if layout == "NHWC" else "OIHW"
+        options = {"data_layout": layout, "kernel_layout": filters, "groups": groups}
+        return op.nn.conv2d(x, w, strides=(1, 2), padding=1, **options)
+
+    image, weight = [4, 11, 12], [22, 3, 3]
+    image.insert(layout.index("C"), channels)
+    weight.insert(layout.index("C"), channels // groups)
+    specs = (tuple(image), F16), (tuple(weight), F16)
+    assert "siblings" in check_against_cpu(module(function, *specs), inputs(*specs))
 
 
 def test_a_large_product_with_an_odd_sum_is_padded():
     scheduled = fusetir.optimize(H100)(module(op.linear, ((2048, 771), F16), ((1024, 771), F16)))
-    assert templates(scheduled) == ["map", "contraction"]
+    assert templates(scheduled) == ["siblings", "contraction"]

@@ -22,6 +22,7 @@ from fusetir.backends.gpu.splits import Splits
 from fusetir.backends.gpu.templates import TEMPLATES
 from fusetir.backends.template import BaseTemplate, KernelLaunch
 from fusetir.ir.kernel import Kernel, Opaque, Step
+from fusetir.ir.values import PaddedTensor
 from fusetir.partition.backend import Candidate, Offer
 from fusetir.report import Reason
 from fusetir.rewrites.fission import tensors_of
@@ -70,14 +71,6 @@ class GpuBackend(TemplateBackend[Device]):
     def check_foreign(self, name: str, function: Any) -> None:
         check_foreign(name, function, self.device)
 
-    def launches(self, kernel: Kernel, candidate: Candidate) -> Sequence[KernelLaunch]:
-        if not candidate.siblings:
-            return super().launches(kernel, candidate)
-        anatomy = Anatomy(kernel.flattened())
-        pairs = zip(self._members(anatomy), candidate.siblings, strict=True)
-        members = tuple(share._launch(member, part) for (share, member), part in pairs)
-        return [SiblingLaunch(anatomy.kernel, candidate.launch, members)]
-
     def as_written(self, step: Opaque) -> SerialLaunch:
         return SerialLaunch(step, self.device)
 
@@ -92,6 +85,13 @@ class GpuBackend(TemplateBackend[Device]):
     def enclosed(self, statement: Any, params: Sequence[Any]) -> Any:
         return with_wide_scalars(statement, params)
 
+    def _launch(self, anatomy: Anatomy, candidate: Candidate) -> KernelLaunch:
+        if not candidate.siblings:
+            return super()._launch(anatomy, candidate)
+        pairs = zip(self._members(anatomy), candidate.siblings, strict=True)
+        members = tuple(share._template_launch(member, part) for (share, member), part in pairs)
+        return SiblingLaunch(anatomy.kernel, candidate.launch, members)
+
     def _unsplit(self, anatomy: Anatomy) -> Offer:
         if self._adjoins(anatomy):
             offers = [share._remembered(each.kernel) for share, each in self._members(anatomy)]
@@ -100,12 +100,14 @@ class GpuBackend(TemplateBackend[Device]):
         return super()._unsplit(anatomy)
 
     def _adjoins(self, anatomy: Anatomy) -> bool:
-        """Only CUDA lets the products' arrays lie in the same shared memory."""
-        return self.device.kind == "cuda" and bool(anatomy.siblings)
+        """Whether its parts get blocks of their own. Only on CUDA can they share their memory."""
+        is_padding = all(isinstance(tensor, PaddedTensor) for tensor in anatomy.kernel.writes)
+        parts = anatomy.parts if is_padding else anatomy.siblings
+        return self.device.kind == "cuda" and bool(parts)
 
     def _members(self, anatomy: Anatomy) -> list[tuple[GpuBackend, Anatomy]]:
-        """Each of the kernel's products, with a back end for its share of the device."""
-        shares = shares_of(self.device, anatomy.siblings)
+        """Each of the kernel's parts, with a back end for its share of the device."""
+        shares = shares_of(self.device, anatomy.parts)
         for share in set(shares) - self._shares.keys():
             self._shares[share] = GpuBackend(share, self.templates)
-        return list(zip(map(self._shares.__getitem__, shares), anatomy.siblings, strict=True))
+        return list(zip(map(self._shares.__getitem__, shares), anatomy.parts, strict=True))

@@ -4,6 +4,7 @@
 
 Each product is written from a candidate of its own. It is priced on a device that has only its
 share of the processors, so the tiles that win are those that make whole waves together.
+The copies that pad a product's two operands share a launch in the same way.
 """
 
 from __future__ import annotations

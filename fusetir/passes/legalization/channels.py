@@ -206,9 +206,9 @@ def _is_depthwise_filter(argument: Any, result: Any) -> bool:
 
 
 def _suits_tensor_cores(weight: Any) -> bool:
-    """Unless the inputs' channels fill vectors, the gain would not pay for permuting a weight."""
+    """Unless the inputs' channels fill a vector, the gain would not pay for permuting a weight."""
     inputs = getattr(weight.ty.shape.values[1], "value", 1)
-    return inputs > 1 if _is_constant(weight) else inputs % FEWEST_CHANNELS == 0
+    return inputs > 1 if _is_constant(weight) else inputs >= FEWEST_CHANNELS
 
 
 def _keeps_channels(reading: _Reading, orders: Mapping[int, Order]) -> bool:
