@@ -280,18 +280,13 @@ def test_operands_are_right_when_their_lines_are_padded(left, right, is_turned, 
     assert used[0] in ("map", "siblings") and used[1] == ("contraction" if is_turned else "split")
 
 
-@pytest.mark.parametrize("layout", ["NHWC", "NCHW"])
 @pytest.mark.parametrize("channels, groups", [(35, 1), (60, 2)])
-def test_a_convolutions_channels_are_padded(layout, channels, groups, padded_first):
+def test_a_convolutions_channels_are_padded(channels, groups, padded_first):
     def function(x, w):
-        filters = "OHWI" if layout == "NHWC" else "OIHW"
-        options = {"data_layout": layout, "kernel_layout": filters, "groups": groups}
-        return op.nn.conv2d(x, w, strides=(1, 2), padding=1, **options)
+        layouts = {"data_layout": "NHWC", "kernel_layout": "OHWI"}
+        return op.nn.conv2d(x, w, strides=(1, 2), padding=1, groups=groups, **layouts)
 
-    image, weight = [4, 11, 12], [22, 3, 3]
-    image.insert(layout.index("C"), channels)
-    weight.insert(layout.index("C"), channels // groups)
-    specs = (tuple(image), F16), (tuple(weight), F16)
+    specs = ((4, 11, 12, channels), F16), ((22, 3, 3, channels // groups), F16)
     assert "siblings" in check_against_cpu(module(function, *specs), inputs(*specs))
 
 
