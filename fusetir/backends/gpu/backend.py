@@ -94,8 +94,9 @@ class GpuBackend(TemplateBackend[Device]):
 
     def _unsplit(self, anatomy: Anatomy) -> Offer:
         if self._adjoins(anatomy):
-            offers = [share._remembered(each.kernel) for share, each in self._members(anatomy)]
-            if candidates := joint_candidates(offers):
+            members = self._members(anatomy)
+            offers = [share._remembered(each.kernel) for share, each in members]
+            if candidates := joint_candidates(offers, [share.device for share, _ in members]):
                 return Offer(candidates, declined={})
         return super()._unsplit(anatomy)
 

@@ -9,6 +9,7 @@ The copies that pad a product's two operands share a launch in the same way.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -24,6 +25,8 @@ from fusetir.ir.values import all_of, at_least, below
 from fusetir.partition.backend import Candidate, LaunchConfig, Offer
 
 NAME = "siblings"
+MANY_WAVES = 8
+"""Of blocks, over which the processors that finish one product early take over the others."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,7 @@ def shares_of(device: Device, members: Sequence[Anatomy]) -> list[Device]:
     return [replace(device, processors=max(device.processors * n // sum(terms), 1)) for n in terms]
 
 
-def joint_candidates(offers: Sequence[Offer]) -> tuple[Candidate, ...]:
+def joint_candidates(offers: Sequence[Offer], shares: Sequence[Device]) -> tuple[Candidate, ...]:
     """For each block that the largest product can use, every product's cheapest that fits it."""
     largest = max(offers, key=lambda offer: offer.best.launch.blocks)
     joint: dict[str, Candidate] = {}
@@ -67,16 +70,24 @@ def joint_candidates(offers: Sequence[Offer]) -> tuple[Candidate, ...]:
         parts = tuple(filter(None, fitting))
         if len(parts) == len(offers):
             launch = replace(lead.launch, blocks=sum(part.launch.blocks for part in parts))
-            seconds = max(part.seconds for part in parts)
+            seconds = _seconds(parts, [share.processors for share in shares])
             joint.setdefault(str(parts), Candidate(NAME, {}, launch, seconds, siblings=parts))
     return tuple(joint.values())
+
+
+def _seconds(parts: Sequence[Candidate], processors: Sequence[int]) -> float:
+    prices = [part.seconds for part in parts]
+    if sum(part.launch.blocks for part in parts) < MANY_WAVES * sum(processors):
+        return max(prices)
+    return sum(map(operator.mul, prices, processors)) / sum(processors)
 
 
 def _cheapest_within(block: LaunchConfig, offer: Offer) -> Candidate | None:
     fitting = (
         each
         for each in offer.candidates
-        if (each.launch.threads, each.launch.registers) == (block.threads, block.registers)
+        if each.launch.threads == block.threads
+        and each.launch.registers <= block.registers
         and each.launch.shared_bytes <= block.shared_bytes
     )
     return next(fitting, None)
