@@ -25,7 +25,7 @@ from fusetir.ir.kernel import Kernel, Store
 from fusetir.ir.node import Node, Substitution
 from fusetir.ir.reductions import Reduction
 from fusetir.ir.safety import as_padded_load
-from fusetir.ir.values import FALSE, Const, Load, PaddedTensor, Value, below, choose
+from fusetir.ir.values import FALSE, Const, Load, PaddedTensor, Value, apply, below, least
 
 LINE_BYTES = 128
 """Of the caches. A slice that straddled two of their lines would take nearly twice as long."""
@@ -107,7 +107,9 @@ def _padded(load: Load, line: Sequence[Axis], lanes: int) -> tuple[Store, Load]:
     own = [Axis.fresh(axis.extent) for axis in lines]
     within = Axis.fresh(volume(line).ceil_div(lanes) * lanes)
     tensor = PaddedTensor("padded", (volume(lines), within.extent), load.dtype)
-    source = Substitution(dict(zip(lines, own, strict=True)) | unflatten(within.index, line))(load)
-    value = choose(below(within.index, volume(line)), source, Const(0, load.dtype))
+    # With no condition on them, all of a thread's loads are on their way together.
+    nearest = unflatten(least(within.index, volume(line) - 1), line)
+    source = Substitution(dict(zip(lines, own, strict=True)) | nearest)(load)
+    value = apply("select", below(within.index, volume(line)), source, Const(0, load.dtype))
     store = Store((*own, within), Load(tensor, (flatten(own), within.index)), value)
     return store, Load(tensor, (flatten(lines), flatten(line)))

@@ -24,7 +24,7 @@ import tvm_ffi
 from tvm import ir, relax, s_tir, tirx, topi
 
 from fusetir.analysis.anatomy import LARGEST_WINDOW
-from fusetir.analysis.products import core_operands, factors_of
+from fusetir.analysis.products import LONGEST_PERIOD, core_operands, factors_of
 from fusetir.backends.gpu.device import Device
 from fusetir.ir.kernel import Kernel
 from fusetir.ir.node import deep_recursion
@@ -194,7 +194,9 @@ def _is_filter(argument: Any, result: Any) -> bool:
     is_heavy = (
         inputs * math.prod(window) >= FEWEST_TERMS and 1 < math.prod(window) <= LARGEST_WINDOW
     )
-    return is_heavy and outputs == channels and batch * math.prod(image) >= FEWEST_PIXELS
+    # Gathering a larger window costs more than any transpose does.
+    has_pixels = batch * math.prod(image) >= FEWEST_PIXELS or math.prod(window) > LONGEST_PERIOD
+    return is_heavy and outputs == channels and has_pixels
 
 
 def _is_depthwise_filter(argument: Any, result: Any) -> bool:

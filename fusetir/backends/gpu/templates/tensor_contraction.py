@@ -246,7 +246,7 @@ class TensorContraction(ProductTemplate):
             trips, awaited = max(slices / (stages - 1) - 1, 0), work.cached_bytes / (stages - 1)
             work = work.plus(Work(waits=1, prefetches=trips, prefetched_bytes=awaited))
         else:
-            work = work.plus(Work(waits=slices))
+            work = work.plus(Work(waits=slices + stages - 1))
         candidate = self.priced(
             {**asdict(block), **window, "exchanges": int(exchanges)},
             (CUDA_WARP, block.warps),

@@ -64,6 +64,8 @@ FETCHED_REGISTERS = 40
 """For the runs of one turn. As many again take those of the next turn, which are on their way."""
 ROWS_READ_AHEAD = 32
 """By ptxas. Each takes a register."""
+NARROW_LOADS_IN_FLIGHT = 16
+"""Of single halves. A thread must wait for them to put them in pairs."""
 STEPS = (4, 2, 1)
 STAGES = 2
 TURNS_PRICED = 2
@@ -166,6 +168,8 @@ class TensorStream(StreamTemplate):
         each = each.plus(Work(self._unpacking), own * run)
         stream = self.stream(tile["own"], run)
         each = each.plus(stream.work(ROW_LANES, CORE_ROWS)).plus(Work(stream.registers))
+        if not self.layer.is_quantised:
+            each = each.plus(Work(waits=stream.narrow_loads / NARROW_LOADS_IN_FLIGHT))
         depth = tile["steps"] * tile["warps"] * share
         turns, chunks = -(-length // depth), tile["rows"] * depth / CHUNK / threads
         exist = min(points(self.layer.rows) / tile["rows"], 1)
