@@ -8,7 +8,13 @@ from dataclasses import dataclass
 
 from fusetir.analysis.accesses import in_memory_order
 from fusetir.analysis.casts import without_casts
-from fusetir.analysis.products import THINNEST_PRODUCT, as_half, factors_of, half_operands
+from fusetir.analysis.products import (
+    THINNEST_PRODUCT,
+    as_half,
+    factors_of,
+    half_operands,
+    tf32_operands,
+)
 from fusetir.ir.index import Axis, volume
 from fusetir.ir.kernel import Kernel
 from fusetir.ir.node import Substitution, free_in
@@ -39,8 +45,8 @@ class Attention:
     queries: tuple[Axis, ...]
     """The axes that neither the key nor the value has: positions, and heads that share them."""
     features: tuple[Axis, ...]
-    halves: tuple[Value, ...] | None
-    """The query, the key and the value in half precision, if the tensor cores may have them."""
+    for_cores: tuple[Value, ...] | None
+    """The query, the key and the value as the tensor cores take them, if they may have them."""
     counted: Value
     """What each exponential is multiplied by in the total. Most often that is `ONE`."""
     applied: Value
@@ -85,10 +91,15 @@ def _attention(kernel: Kernel, output: Reduction, weight: Value, value: Value) -
         is_statistic = store.value in peak.results + total.results
         if set(store.axes) not in ({*axes}, {*batch, *queries} if is_statistic else None):
             return None
-    # The cores take rounded weights.
-    halves = half_operands(query, key, value) if as_half(weight) else None
-    operands = score, query, key, value
-    return Attention(output, peak, total, dot, *operands, batch, queries, features, halves, *masks)
+    cores, operands = _for_cores(weight, query, key, value), (score, query, key, value)
+    return Attention(output, peak, total, dot, *operands, batch, queries, features, cores, *masks)
+
+
+def _for_cores(weight: Value, *operands: Value) -> tuple[Value, ...] | None:
+    """The cores take only weights that are rounded."""
+    if arguments_of(weight, "tf32"):
+        return tf32_operands(*operands)
+    return half_operands(*operands) if as_half(weight) else None
 
 
 def _stored(kernel: Kernel, known: Sequence[Reduction]) -> list[Value]:

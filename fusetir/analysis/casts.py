@@ -26,6 +26,6 @@ def widened(value: Value) -> Value:
 
 def _converted(value: Value) -> Value | None:
     match value:
-        case Op("cast" | "round" | "declare", (source,)):
+        case Op("cast" | "round" | "tf32" | "declare", (source,)):
             return source if is_float(value.dtype) and is_float(source.dtype) else None
     return None

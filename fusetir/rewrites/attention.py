@@ -33,7 +33,7 @@ from fusetir.ir.reductions import (
     outside_reductions,
     reductions_in,
 )
-from fusetir.ir.values import Const, Op, Value, all_of, apply, declared_as
+from fusetir.ir.values import Const, Op, Value, all_of, apply, arguments_of, declared_as
 from fusetir.rewrites.algebra import (
     ONE,
     ZERO,
@@ -77,9 +77,11 @@ def _with_scales_outside(node: Node) -> Node:
     """`sum(a * q * b * k)` as `a * b * sum(q * k)`, if that leaves two half-precision operands."""
     if not isinstance(node, Reduced) or node.dtype != "float32" or _waits(node):
         return node
-    if not factors_of(dot := node.reduction):
+    if not (factors := factors_of(dot := node.reduction)):
         return node
-    whole = as_factors(dot.terms[0], _waits)
+    # Halves that are scaled afterwards need no rounding to TF32.
+    unrounded = (next(iter(arguments_of(each, "tf32")), each) for each in factors)
+    whole = as_factors(apply("mul", *unrounded), _waits)
     operands = whole.along(dot.axes)
     halves = Factors({value: 1 for value in operands.powers if value.dtype in HALF_TYPES})
     if operands != halves or len(halves.powers) != 2 or whole == operands:
@@ -258,6 +260,8 @@ class _Normaliser:
         weight, value = apply("div", _times(power, applied), total), values.built()
         if may_round and (half := as_half(value)) is not None:
             weight = widened(apply("cast", weight, dtype=half.dtype))
+        elif any(arguments_of(each, "tf32") for each in factors_of(self.output)):
+            weight = apply("tf32", weight)
         return peak, total, self._over_keys("add", ZERO, apply("mul", weight, value))
 
     def _over_keys(self, operator: str, init: Value, term: Value) -> Value:

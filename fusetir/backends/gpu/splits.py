@@ -117,7 +117,7 @@ def _is_decoding(anatomy: Anatomy) -> bool:
 
 def _wanted_blocks(anatomy: Anatomy, device: Device) -> int:
     """Twice as many to decode without tensor cores, since those blocks fetch nothing ahead."""
-    has_cores = device.has_tensor_cores and anatomy.attention and anatomy.attention.halves
+    has_cores = device.has_tensor_cores and anatomy.attention and anatomy.attention.for_cores
     times = 2 if _is_decoding(anatomy) and not has_cores else 1
     return times * BLOCKS_PER_PROCESSOR * device.processors
 

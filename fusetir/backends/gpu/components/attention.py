@@ -17,6 +17,7 @@ from dataclasses import dataclass, replace
 from fusetir.analysis.accesses import points
 from fusetir.analysis.attention import ONE, Attention
 from fusetir.analysis.bands import Band, find_band, with_positions_outermost
+from fusetir.analysis.casts import narrowest, widened
 from fusetir.backends.gpu.components.slices import ROW_LANES, result_layout
 from fusetir.backends.gpu.counting import VectorWork, work_of_stores
 from fusetir.backends.gpu.machine import Work
@@ -37,6 +38,7 @@ from fusetir.ir.values import (
     Const,
     FromIndex,
     Load,
+    Op,
     Value,
     all_of,
     apply,
@@ -55,7 +57,9 @@ SOFTMAX_INSTRUCTIONS = 6
 """For each score: the maximum, the subtraction, the exponential and the sum."""
 MOST_IN_SECTION = 16
 """Heads whose blocks run together. The second-level cache holds 16 with 4,096 keys of 128."""
-ZERO = Const(0, "float32")
+ZERO, MINUS_INFINITY = Const(0, "float32"), Const(-math.inf, "float32")
+LOW_FLOOR = -1e38
+"""Of a peak, which no score that counts is below, scaled or not."""
 HEAD_TOO_LARGE = Reason("head-too-large", "a head does not fit a warp's registers")
 
 
@@ -101,13 +105,36 @@ class AttentionTemplate(Template):
 
     @property
     def on_tensor_cores(self) -> bool:
-        return self.found.halves is not None and self.device.has_tensor_cores
+        return self.found.for_cores is not None and self.device.has_tensor_cores
+
+    @derived
+    def is_quick(self) -> bool:
+        """Whether the weights need only the accuracy of half precision."""
+        is_half = all(is_narrow(load.dtype) for load in loads_in([self.found.value]))
+        return is_half or self.found.for_cores is not None
+
+    @derived
+    def scaled(self) -> tuple[Value, float] | None:
+        """The score of a key that is not hidden, as a value and the fraction that multiplies it.
+
+        Such values are compared as they are, and the fraction joins a constant in the exponential.
+        """
+        band, (floor,) = self.band, self.found.peak.inits
+        has_other_scores = band is not None and (band.is_finite or len(band.cases) > 1)
+        if has_other_scores or not self.is_quick:
+            return None
+        match narrowest((band or self.found).score), floor:
+            case Op("mul", (value, Const(scale))), Const(lowest) if lowest <= LOW_FLOOR:
+                return (widened(value), scale) if 0 < scale < 1 else None
+        return None
 
     def work(self, keys: int, each_slice: Work, warp_queries: int = WARP_QUERIES) -> Work:
         """Of one thread, given what it does in each slice to fetch and multiply."""
         found, share = self.found, warp_queries / CUDA_WARP
         outputs, length = padded(found.features) * share, found.output.length.typical
-        rescaling = Work(outputs + keys * share * SOFTMAX_INSTRUCTIONS, exchanges=4)
+        # Each score and each output is dealt with by itself, so none waits for another.
+        count = outputs + keys * share * SOFTMAX_INSTRUCTIONS
+        rescaling = Work(count, multiply_adds=count, exchanges=4)
         turn = each_slice.plus(rescaling).plus(Work(waits=bool(self._scoring.loaded)))
         turn = turn.plus(self._scoring.work(ROW_LANES), keys * share / 2)
         storing = work_of_stores(self.kernel.stores, found.queries + found.features, 2)
@@ -123,7 +150,7 @@ class AttentionTemplate(Template):
     @derived
     def _scoring(self) -> VectorWork:
         found = self.found
-        values = [(self.band or found).score, found.counted, found.applied]
+        values = [self.scaled[0] if self.scaled else (self.band or found).score, found.counted, found.applied]
         return VectorWork(values, found.queries + found.output.axes, 2)
 
 
@@ -153,9 +180,11 @@ class AttentionWriter:
         template: AttentionTemplate,
         tile: TileChoices,
         feature_lanes: int,
+        key_lanes: int = 2,
     ) -> None:
         self.code, self.grid, self.kernel = code, grid, template.kernel
         self.found, self.band, self.keys = template.found, template.band, tile["keys"]
+        self.scaled, self.is_quick = template.scaled, template.is_quick
         self.at_batch, self.queries = template.place(code, grid.block, tile)
         self.key_stop = Substitution(self.at_batch)(self.found.output.stop)
         self.slices = self.found.output.length.ceil_div(self.keys)
@@ -165,7 +194,7 @@ class AttentionWriter:
 
         rows = tile["queries"] * ROW_LANES // points([grid.x, grid.y])
         self.row = Axis.fresh(rows)
-        self.score_layout = self.layout(self.keys, 2)
+        self.score_layout = self.layout(self.keys, key_lanes)
         self.output_layout = self.layout(padded(self.found.features), feature_lanes)
         self.scores = self.score_layout.allocate(code, "score", "float32")
         self.outputs = self.output_layout.allocate(code, "output", "float32")
@@ -241,7 +270,7 @@ class AttentionWriter:
         known = Substitution({dot: declared_as(dot.dtype, self.scores)})
         at_edge, within = (
             [(at, place(known(value))) for at, value in zip([score, *held], values, strict=True)]
-            for values in ([found.score, *masks], [(self.band or found).score, *masks])
+            for values in ([each, *masks] for each in self._scores())
         )
         needs_guards = _may_fault([value for _, value in within])
         if needs_guards and self.band is None:
@@ -252,25 +281,47 @@ class AttentionWriter:
         ):
             with code.when(condition):
                 for at, _ in assignments if is_guarded else ():
-                    self.fill(at, Const(-math.inf, "float32") if at is score else ZERO)
+                    self.fill(at, MINUS_INFINITY if at is score else ZERO)
                 write_tile(code, tile if is_guarded else replace(tile, limits=()), assignments)
         self.fill(self.scores, score)
         return dict(zip(masks, held, strict=True))
+
+    def _scores(self) -> tuple[Value, Value]:
+        """What stands for the score in `scores` and `peak`: at an edge, and in the interior."""
+        if self.scaled is None:
+            return self.found.score, (self.band or self.found).score
+        unscaled, is_hidden = self.scaled[0], apply("eq", self.found.score, MINUS_INFINITY)
+        return apply(
+            "select", is_hidden if self.band else FALSE, MINUS_INFINITY, unscaled
+        ), unscaled
+
+    def _weight(self, score: Value) -> Value:
+        excess = apply("sub", score, self.peak)
+        if self.scaled is not None:
+            bits = Const(self.scaled[1] * math.log2(math.e), "float32")
+            return apply("tirx.exp2", apply("mul", excess, bits))
+        accuracy = Accuracy.QUICK if self.is_quick else Accuracy.CLOSE
+        return apply("tirx.exp", excess, accuracy=accuracy)
+
+    def _true_peak(self) -> Value:
+        if self.scaled is None:
+            return self.peak
+        scaled = apply("mul", self.peak, Const(self.scaled[1], "float32"))
+        return apply("select", apply("eq", self.peak, self.found.peak.inits[0]), self.peak, scaled)
 
     def _turn_into_weights(self, masks: Mapping[Value, Load]) -> None:
         code = self.code
         old, scale = map(self._for_each_row, ("old_peak", "scale"))
         self.fill(old, self.peak)
         # A NaN need not win the maximum: it reaches the total through its own weight.
+        cheapest = "max_or_nan" if code.device.has_nan_extrema else "max"
         with code.unrolled(*self.score_layout.registers):
-            code.assign([(self.peak, apply("max", self.scores, self.peak))])
+            code.assign([(self.peak, apply(cheapest, self.scores, self.peak))])
         self._across_row("max", self.peak)
-        is_wide = any(not is_narrow(load.dtype) for load in loads_in([self.found.value]))
-        accuracy = Accuracy.CLOSE if is_wide else Accuracy.QUICK
-        self.fill(scale, apply("tirx.exp", apply("sub", old, self.peak), accuracy=accuracy))
+        self.fill(scale, self._weight(old))
         for registers in self.total, self.outputs:
             self.fill(registers, apply("mul", registers, scale))
-        weight = apply("tirx.exp", apply("sub", self.scores, self.peak), accuracy=accuracy)
+        weight = self._weight(self.scores)
         counted, applied = (
             weight if mask is ONE else apply("mul", weight, masks[mask])
             for mask in (self.found.counted, self.found.applied)
@@ -288,7 +339,7 @@ class AttentionWriter:
         # With no keys at all the sum is empty, and so 0; with all of them masked it is 0 / 0.
         has_keys = at_least(self.key_stop, 1)
         output = apply("select", has_keys, apply("div", self.outputs, self.total), self.outputs)
-        pairs = (found.output, output), (found.peak, self.peak), (found.total, self.total)
+        pairs = (found.output, output), (found.peak, self._true_peak()), (found.total, self.total)
         known = {r.results[0]: declared_as(r.results[0].dtype, value) for r, value in pairs}
         stores = self.kernel.mapped(Substitution(known)).stores
         outputs = [store for store in stores if found.features[0] in store.axes]

@@ -92,6 +92,8 @@ class Operand:
     value: Value
     width_axes: tuple[Axis, ...]
     depth_axes: tuple[Axis, ...]
+    may_lie_along_width: bool = True
+    """False for one whose width must be reordered."""
 
     @derived
     def itemsize(self) -> int:
@@ -134,7 +136,8 @@ class Operand:
         load = self._load
         if load is None or not self.width_axes or step(load, self.width_axes[-1]) not in (1, 2):
             return Order.ALONG_DEPTH
-        return Order.ALONG_WIDTH if vector_lanes(load, self.width_axes) > 2 else Order.GATHERED
+        has_vectors = self.may_lie_along_width and vector_lanes(load, self.width_axes) > 2
+        return Order.ALONG_WIDTH if has_vectors else Order.GATHERED
 
     @derived
     def window(self) -> int:
@@ -206,6 +209,14 @@ def paired_results(results: Load, lane: Axis) -> Load:
     The cores put a lane's even columns in two neighbouring registers, and the odd in the next two.
     """
     return Substitution({lane: lane.index % 2 * 2 + lane.index // 2})(results)
+
+
+def alternating_halves(place: Index) -> Index:
+    """Each eight in the order 0 4 1 5 2 6 3 7.
+
+    Of eight terms in TF32, the cores want `t` and `t + 4` of a lane, and those become neighbours.
+    """
+    return place // 8 * 8 + place % 2 * 4 + place % 8 // 2
 
 
 class Ring:
@@ -296,7 +307,7 @@ class Ring:
         """The order of a paired slice's lines, in which those that are read together are apart in
         the banks, and a lane gets the terms that the cores expect of it."""
         if self.operand.itemsize == 4:
-            return line // 8 * 8 + line % 2 * 4 + line % 8 // 2
+            return alternating_halves(line)
         return line // 16 * 16 + line % 8 // 2 * 4 + line // 8 % 2 * 2 + line % 2
 
     def _dealt(self) -> Layout:

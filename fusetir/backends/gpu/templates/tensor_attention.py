@@ -1,15 +1,18 @@
-"""Half-precision attention on tensor cores.
+"""Half-precision or TF32 attention on tensor cores.
 
 The totals of the first product are laid out as the second wants its left operand, so the weights
-need only be rounded. The queries stay in registers. Slices of keys and of values take turns in
-shared memory, and as each is used up, a later one is copied into its place.
+need only be rounded. The queries stay in registers, or else in shared memory. Slices of keys and of
+values take turns there, and as each is used up, a later one is copied into its place.
+
+In TF32 the two layouts differ, so the keys are reordered in shared memory to make up for that.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
-from fusetir.analysis.accesses import points
+from fusetir.analysis.accesses import VECTOR_BYTES, points
 from fusetir.analysis.products import depth_axes
 from fusetir.backends.gpu.components.attention import (
     HEAD_TOO_LARGE,
@@ -20,43 +23,79 @@ from fusetir.backends.gpu.components.attention import (
     Turns,
     padded,
 )
+from fusetir.backends.gpu.components.fragments import conversion_work, converted, rounded_to_tf32
 from fusetir.backends.gpu.components.products import NO_TENSOR_CORES, sides_for
 from fusetir.backends.gpu.components.slices import (
-    CHUNK,
     DEPTHS,
     FRAGMENT,
-    FRAGMENT_WORK,
     ROW_LANES,
     Operand,
     Order,
     Ring,
     Slicing,
+    alternating_halves,
+    paired_results,
 )
 from fusetir.backends.gpu.counting import VectorWork
-from fusetir.backends.gpu.machine import Work
+from fusetir.backends.gpu.machine import SHARED_BYTES, SHARED_BYTES_RESERVED, Work
 from fusetir.backends.gpu.template import Grid
 from fusetir.backends.template import power_of_two_from
 from fusetir.codegen import ptx
 from fusetir.codegen.code import Code
 from fusetir.codegen.dialect import CUDA_WARP
 from fusetir.codegen.layouts import Span
-from fusetir.codegen.tiles import write_tile
+from fusetir.codegen.tiles import REGISTER_BYTES, write_tile
+from fusetir.ir.dtypes import is_narrow
 from fusetir.ir.index import Axis, Index, flatten, unflatten
 from fusetir.ir.node import Substitution, derived
-from fusetir.ir.values import Load, Tensor, Value, below, declared_as
+from fusetir.ir.values import Load, Tensor, apply, below, declared_as
 from fusetir.partition.backend import Candidate
 from fusetir.report import Reason
 
 SHAPES = (4, 32), (4, 16), (2, 16)
 """Warps, and the queries of each."""
-MOST_SLICE = 64 * 128
-"""Elements in a slice of keys or of values, so that both fit in shared memory."""
-MOST_LIVE = 200
+MOST_SLICE_BYTES = 16 << 10
+"""Of a slice of keys or of values, so that both fit in shared memory."""
+MOST_LIVE = 184
 """Registers of data, beside which a thread's addresses still fit."""
+RESIDENT_WARPS = 8
+"""That a processor has registers for, however many each takes."""
 AHEAD_REGISTERS = 24
 """That ptxas also takes, if it can, to load fragments ahead."""
-EDGE_REGISTERS = 48
-"""Fewer if a mask or the end of the keys may cut a slice."""
+
+
+class Shape(NamedTuple):
+    warps: int
+    height: int
+    """Queries of one warp."""
+    keys: int
+    holds_queries: bool
+    """In registers. If not, they are loaded from shared memory for each slice of keys."""
+
+    @property
+    def queries(self) -> int:
+        return self.warps * self.height
+
+    @property
+    def threads(self) -> int:
+        return self.warps * CUDA_WARP
+
+    @property
+    def scores(self) -> int:
+        """Of one thread."""
+        return self.height * self.keys // CUDA_WARP
+
+
+class Slice(NamedTuple):
+    """An operand, with the sides that it has in shared memory."""
+
+    operand: Operand
+    width: int
+    depth: int
+
+    @property
+    def bytes(self) -> int:
+        return self.width * self.depth * self.operand.itemsize
 
 
 class TensorAttention(AttentionTemplate):
@@ -65,136 +104,220 @@ class TensorAttention(AttentionTemplate):
 
     def why_not(self) -> Reason | None:
         reason = super().why_not() or (None if self.on_tensor_cores else NO_TENSOR_CORES)
-        return reason or (None if self._tiles_that_fit else HEAD_TOO_LARGE)
+        return reason or (None if self._shapes else HEAD_TOO_LARGE)
 
     def candidates(self) -> Iterator[Candidate]:
-        tiles = self._tiles_that_fit
-        sides = sides_for(self.found.queries, [warps * height for warps, height, _ in tiles])
-        return (self._priced(*tile) for tile in tiles if tile[0] * tile[1] in sides)
+        sides = sides_for(self.found.queries, [shape.queries for shape in self._shapes])
+        return (self._priced(shape) for shape in self._shapes if shape.queries in sides)
 
     def write(self, code: Code, grid: Grid, candidate: Candidate) -> None:
         _Writer(code, grid, self, candidate).write()
 
     @derived
-    def query(self) -> Value:
-        return (self.found.halves or ())[0]
-
-    @derived
-    def operands(self) -> tuple[Operand, Operand]:
-        found, (_, key, value) = self.found, self.found.halves or ()
+    def operands(self) -> tuple[Operand, Operand, Operand]:
+        """The query, the key and the value."""
+        found, (query, key, value) = self.found, self.found.for_cores or ()
+        head, is_half = depth_axes(found.dot), is_narrow(query.dtype)
         return (
-            Operand(key, found.output.axes, depth_axes(found.dot)),
+            Operand(query, found.queries, head, may_lie_along_width=is_half),
+            Operand(key, found.output.axes, head, may_lie_along_width=is_half),
             Operand(value, found.features, found.output.axes),
         )
 
-    def slices(self, keys: int) -> list[tuple[Operand, int, int]]:
-        """The key and the value, each with its width and its depth in shared memory."""
+    @property
+    def packed(self) -> int:
+        """Elements of an operand in one register."""
+        return REGISTER_BYTES // self.operands[0].itemsize
+
+    def slices(self, queries: int, keys: int) -> tuple[Slice, Slice, Slice]:
         sizes = points(self.found.dot.axes), points(self.found.features)
         head, features = (max(power_of_two_from(size), min(DEPTHS)) for size in sizes)
-        key, value = self.operands
-        return [(key, keys, head), (value, features, keys)]
+        query, key, value = self.operands
+        return Slice(query, queries, head), Slice(key, keys, head), Slice(value, features, keys)
 
     @derived
-    def _tiles_that_fit(self) -> list[tuple[int, int, int]]:
-        """Each shape with the most keys that it has room and use for."""
-        length, tiles = self.found.output.length.bounds[1], []
-        has_edges = self.band or self.found.output.stop.exact_div(max(DEPTHS)) is None
-        most = MOST_LIVE - (EDGE_REGISTERS if has_edges else 0)
+    def _shapes(self) -> list[Shape]:
+        """Each arrangement of warps, with the most keys that it has room and use for."""
+        shapes: list[Shape] = []
         for warps, height in SHAPES:
-            staged = [keys for keys in DEPTHS if self._can_stage(keys, warps * CUDA_WARP)]
-            fitting = [n for n in staged if self._live_registers(warps, height, n) <= most]
-            # The widest heads take all the registers that there are, whatever the slice.
-            shortest = staged[-1:] if height == WARP_QUERIES else []
-            useful = [keys for keys in fitting if keys < 2 * length] or fitting[-1:] or shortest
-            tiles += [(warps, height, keys) for keys in useful[:1]]
-        return tiles
+            held, shared = (self._staged(warps, height, holds) for holds in (True, False))
+            fitting = self._longest(held), self._longest(shared)
+            if height == WARP_QUERIES:
+                # The widest heads may take all the registers that there are, whatever the slice.
+                shapes += fitting[0] or fitting[1] or shared[-1:] or held[-1:]
+            else:
+                shapes += fitting[0] + fitting[1]
+        return shapes
 
-    def _can_stage(self, keys: int, threads: int) -> bool:
-        """Whether the slices fit, and can be dealt out to the threads evenly."""
-        return all(
-            threads * CHUNK <= width * depth <= MOST_SLICE
-            and (operand.order is not Order.GATHERED or width <= threads)
-            for operand, width, depth in self.slices(keys)
+    def _staged(self, warps: int, height: int, holds_queries: bool) -> list[Shape]:
+        """Those that shared memory allows, with the most keys first."""
+        counts = dict.fromkeys(DEPTHS + self.operands[1].depths)
+        return list(
+            filter(self._can_stage, (Shape(warps, height, n, holds_queries) for n in counts))
         )
 
-    def _live_registers(self, warps: int, height: int, keys: int) -> int:
-        """With those for a slice that cannot be copied straight to shared memory."""
-        found, threads = self.found, warps * CUDA_WARP
-        # For each query: its outputs, its scores, its own features, and its peak and total.
-        row = padded(found.features) + keys + padded(found.dot.axes) // 2 + 2 * ROW_LANES
-        held = (width * depth for each, width, depth in self.slices(keys) if not each.is_copied)
-        return row * height // CUDA_WARP + max(held, default=0) // 2 // threads
+    def _longest(self, shapes: Sequence[Shape]) -> list[Shape]:
+        """The first that fits in registers and is of use, if any fits."""
+        output = self.found.output
+        # Where a mask or the end of the keys may cut a slice, its scores are held twice.
+        has_edges = self.band is not None or output.stop.exact_div(max(DEPTHS)) is None
+        fitting = [s for s in shapes if self._live_registers(s) + has_edges * s.scores <= MOST_LIVE]
+        return [s for s in fitting if s.keys < 2 * output.length.bounds[1]][:1] or fitting[-1:]
 
-    def _priced(self, warps: int, height: int, keys: int) -> Candidate:
-        found, slices = self.found, self.slices(keys)
-        stage_bytes = 2 * sum(width * depth for _, width, depth in slices)
-        is_copied = all(operand.is_copied for operand in self.operands)
-        stages = 2 if is_copied and 2 * stage_bytes < self.device.shared_bytes else 1
-        head = padded(found.dot.axes)
-        fragments = keys * (head + padded(found.features)) // FRAGMENT**2
-        multiplies = 2 * fragments * height // WARP_QUERIES
-        turn = Work(multiplies, multiplies=multiplies, exchanges=2).plus(FRAGMENT_WORK, fragments)
-        for operand, width, depth in slices:
-            staging = operand.work(width, Slicing(depth), warps * CUDA_WARP)
-            turn = turn.plus(staging).plus(Work(prefetches=1 / (2 * stages - 1)))
-        fetching = VectorWork([self.query], found.queries + self.operands[0].depth_axes, 2)
-        once = Work().plus(fetching.work(ROW_LANES).plus(Work(3)), height * head / 2 / CUDA_WARP)
+    def _can_stage(self, shape: Shape) -> bool:
+        """Whether the slices fit, and can be dealt out to the threads evenly."""
+        query, *others = self.slices(shape.queries, shape.keys)
+        is_even = all(
+            each.bytes >= shape.threads * VECTOR_BYTES
+            and (each.operand.order is not Order.GATHERED or each.width <= shape.threads)
+            for each in (query, *others)
+        )
+        fits = self._shared_bytes(shape, stages=1) <= self.device.most_shared_bytes
+        return is_even and fits and all(each.bytes <= MOST_SLICE_BYTES for each in others)
+
+    def _shared_bytes(self, shape: Shape, stages: int) -> int:
+        query, key, value = self.slices(shape.queries, shape.keys)
+        return (0 if shape.holds_queries else query.bytes) + stages * (key.bytes + value.bytes)
+
+    def _live_registers(self, shape: Shape) -> int:
+        """With those for a slice that cannot be copied straight to shared memory."""
+        found, (_, *slices) = self.found, self.slices(shape.queries, shape.keys)
+        # For each query: its outputs, its scores, its peak and total, and its own features.
+        row = padded(found.features) + shape.keys + 2 * ROW_LANES
+        row += padded(found.dot.axes) // self.packed if shape.holds_queries else 0
+        held = max((each.bytes for each in slices if not each.operand.is_copied), default=0)
+        return row * shape.height // CUDA_WARP + held // REGISTER_BYTES // shape.threads
+
+    def _stages(self, shape: Shape) -> int:
+        is_copied = all(operand.is_copied for operand in self.operands[1:])
+        room = min(
+            SHARED_BYTES * shape.warps // RESIDENT_WARPS - SHARED_BYTES_RESERVED,
+            self.device.most_shared_bytes,
+        )
+        return 2 if is_copied and self._shared_bytes(shape, 2) <= room else 1
+
+    def _priced(self, shape: Shape) -> Candidate:
+        stages = self._stages(shape)
+        work = self.work(shape.keys, self._turn(shape, stages), shape.height)
         return self.priced(
-            {"queries": warps * height, "keys": keys},
-            (CUDA_WARP, warps),
-            self.work(keys, turn, height).plus(once),
-            live_registers=self._live_registers(warps, height, keys) + AHEAD_REGISTERS,
-            shared_bytes=stages * stage_bytes,
+            {"queries": shape.queries, "keys": shape.keys, "held": int(shape.holds_queries)},
+            (CUDA_WARP, shape.warps),
+            work.plus(self._fetching_queries(shape)),
+            live_registers=self._live_registers(shape) + AHEAD_REGISTERS,
+            shared_bytes=self._shared_bytes(shape, stages),
             stages=stages,
         )
+
+    def _turn(self, shape: Shape, stages: int) -> Work:
+        """To fetch and multiply one slice of keys, and one of values."""
+        query, *slices = self.slices(shape.queries, shape.keys)
+        head, features = padded(self.found.dot.axes), padded(self.found.features)
+        converting = conversion_work(query.operand.value.dtype, self.device)
+        area, multiplies = FRAGMENT * query.operand.fragment_depth, 2 * shape.height // WARP_QUERIES
+        work = Work(exchanges=2)
+        for (operand, width, depth), size in zip(slices, (head, features), strict=True):
+            each = Work(multiplies, multiplies=multiplies).plus(operand.loading_work)
+            work = work.plus(each.plus(converting), shape.keys * size // area)
+            work = work.plus(operand.work(width, Slicing(depth), shape.threads))
+            work = work.plus(Work(prefetches=1 / (2 * stages - 1)))
+        if shape.holds_queries:
+            return work
+        return work.plus(query.operand.loading_work.plus(converting), shape.height * head // area)
+
+    def _fetching_queries(self, shape: Shape) -> Work:
+        query, width, depth = self.slices(shape.queries, shape.keys)[0]
+        if not shape.holds_queries:
+            return query.work(width, Slicing(depth), shape.threads)
+        fetching = VectorWork([query.value], query.width_axes + query.depth_axes, self.packed)
+        registers = shape.height * padded(query.depth_axes) / self.packed / CUDA_WARP
+        return Work().plus(fetching.work(ROW_LANES).plus(Work(3)), registers)
 
 
 class _Writer(AttentionWriter):
     def __init__(
         self, code: Code, grid: Grid, template: TensorAttention, candidate: Candidate
     ) -> None:
-        super().__init__(code, grid, template, candidate.tile, feature_lanes=2)
-        self.stages = candidate.stages
+        tile, self.stages, self.device = candidate.tile, candidate.stages, template.device
+        query, key, value = template.slices(tile["queries"], tile["keys"])
+        self.query, self.dtype, self.packed = (
+            query.operand,
+            query.operand.value.dtype,
+            template.packed,
+        )
+        is_paired = value.operand.is_paired
+        super().__init__(code, grid, template, tile, 4 if is_paired else 2, self.packed)
+        if is_paired:
+            self.outputs = paired_results(self.outputs, self.output_layout.tile.lane)
         # A key is placed within its slice, so that a copy's guard compares small numbers.
         self.requested, self.within = Axis.fresh(self.slices), Axis.fresh(self.keys)
-        key = unflatten(flatten((self.requested, self.within)), self.found.output.axes)
-        place = Substitution(self.at_batch | key)
-        self.key, self.value = (
-            Ring(code, grid, operand, width, Slicing(depth), self.stages, place)
-            for operand, width, depth in template.slices(self.keys)
+        at_key = unflatten(flatten((self.requested, self.within)), self.found.output.axes)
+        self.place = Substitution(self.at_batch | at_key)
+        self.key = self._ring(
+            key, self.stages, None if is_narrow(self.dtype) else alternating_halves
         )
-        self.query, self.dtype = template.query, template.query.dtype
-        self.whole_head = Span(template.operands[0].depth_axes)
-        self.head = Axis.fresh(self.found.dot.length.ceil_div(FRAGMENT))
+        self.value = self._ring(value, self.stages)
+        self.whole_head = Span(self.query.depth_axes)
+        self.head = Axis.fresh(padded(self.query.depth_axes) // self.query.fragment_depth)
         self.square = Axis.fresh(self.row.extent // 2)
         """Runs over a warp's queries, 16 at a time."""
-        self.held = self._fragments("query", self.square, self.head)
+        holds = tile.get("held", True)
+        self.held = (
+            self._fragments("query", self.square, self.head) if holds else self._ring(query, 1)
+        )
 
     def start(self, turns: Turns) -> None:
+        if isinstance(self.held, Ring):
+            # These copies join the batch of the first keys.
+            self.held.request(Index.of(0), self.queries, self.whole_head)
         for number in range(2 * self.stages - 1):
             self._request(self.value if number % 2 else self.key, turns, Index.of(number // 2))
-        code, layout = self.code, self.layout(padded(self.whole_head.axes), 2)
-        elements = layout.allocate(code, "element", "float32")
-        tile, place = layout.over((self.queries, self.whole_head), self.at_batch)
-        self.fill(elements, ZERO)
-        write_tile(code, tile, [(elements, declared_as("float32", place(self.query)))])
-        with code.unrolled(self.head):
-            self._pack(self.held, elements.tensor, self.head)
+        if isinstance(self.held, Ring):
+            self.held.deliver()
+        else:
+            self._hold_queries(self.held)
 
     def compute_scores(self, turns: Turns, step: Index) -> None:
         self._receive(self.key)
         self._request(self.value, turns, step + (self.stages - 1))
         with self.code.unrolled(self.head):
-            self._multiply(self.scores.tensor, self.held, self.key, step, self.head)
+            queries = self._load_queries(self.held) if isinstance(self.held, Ring) else self.held
+            self._multiply(self.scores.tensor, queries, self.key, step, self.head)
         self._receive(self.value)
         self._request(self.key, turns, step + self.stages)
 
     def add_values(self, step: Index) -> None:
-        depth = Axis.fresh(self.keys // FRAGMENT)
+        depth = Axis.fresh(self.keys // self.query.fragment_depth)
         weights = self._fragments("weight", self.square)
         with self.code.unrolled(depth):
             self._pack(weights, self.scores.tensor, depth)
             self._multiply(self.outputs.tensor, weights, self.value, step, depth)
+
+    def _ring(
+        self, each: Slice, stages: int, reorder: Callable[[Index], Index] | None = None
+    ) -> Ring:
+        sides = each.width, Slicing(each.depth)
+        return Ring(self.code, self.grid, each.operand, *sides, stages, self.place, reorder)
+
+    def _hold_queries(self, fragments: Load) -> None:
+        code, layout = self.code, self.layout(padded(self.whole_head.axes), self.packed)
+        elements = layout.allocate(code, "element", "float32")
+        tile, place = layout.over((self.queries, self.whole_head), self.at_batch)
+        self.fill(elements, ZERO)
+        write_tile(code, tile, [(elements, declared_as("float32", place(self.query.value)))])
+        with code.unrolled(self.head):
+            self._pack(fragments, elements.tensor, self.head)
+
+    def _load_queries(self, ring: Ring) -> Load:
+        """A warp's fragments at one depth."""
+        fragments, width = (
+            self._fragments("query", self.square),
+            flatten((self.grid.y, self.square)),
+        )
+        with self.code.unrolled(self.square):
+            ring.load(fragments, Index.of(0), width, self.head.index, left=True)
+        return converted(self.code, self.device, self.dtype, fragments.tensor.base)[
+            fragments.offset
+        ]
 
     def _fragments(self, name: str, *axes: Axis) -> Load:
         """The first of four registers for each point of `axes`."""
@@ -224,12 +347,16 @@ class _Writer(AttentionWriter):
         self.code.barrier()
 
     def _pack(self, fragments: Load, results: Tensor, depth: Axis) -> None:
-        """Round the 16 columns of `results` at `depth`, to be the left operand of a product."""
+        """Round the columns of `results` for fragment `depth`, to be a product's left operand."""
         half, row = Axis.fresh(2), Axis.fresh(2)
         with self.code.unrolled(self.square, half, row):
             register = fragments.tensor[fragments.offset + flatten((half, row))]
-            pair = results[flatten((self.square, row, depth, half)) * 2]
-            ptx.pack(self.code, self.dtype, register, pair)
+            first = results[flatten((self.square, row, depth, half)) * self.packed]
+            if self.dtype == "float32":
+                bits = apply("tirx.reinterpret", first, dtype="uint32")
+                self.code.assign([(register, rounded_to_tf32(self.device, bits))])
+            else:
+                ptx.pack(self.code, self.dtype, register, first)
 
     def _multiply(self, totals: Tensor, left: Load, right: Ring, step: Index, depth: Axis) -> None:
         """Add `left`, times fragment `depth` of the whole of `right`, to `totals`."""
@@ -238,6 +365,7 @@ class _Writer(AttentionWriter):
         fragment = code.array("fragment", "uint32", 4)
         with code.unrolled(width):
             right.load(fragment[0], step % self.stages, width.index, depth.index, left=False)
+            fragment = converted(code, self.device, self.dtype, fragment)
             with code.unrolled(self.square, half):
                 upper = self.square.index * 2 * per_row + flatten((width, half)) * 2
                 both = totals[upper], totals[upper + per_row]
