@@ -150,7 +150,11 @@ class AttentionTemplate(Template):
     @derived
     def _scoring(self) -> VectorWork:
         found = self.found
-        values = [self.scaled[0] if self.scaled else (self.band or found).score, found.counted, found.applied]
+        values = [
+            self.scaled[0] if self.scaled else (self.band or found).score,
+            found.counted,
+            found.applied,
+        ]
         return VectorWork(values, found.queries + found.output.axes, 2)
 
 

@@ -1,15 +1,17 @@
 """Half-precision or TF32 attention on tensor cores.
 
 The totals of the first product are laid out as the second wants its left operand, so the weights
-need only be rounded. The queries stay in registers, or else in shared memory. Slices of keys and of
-values take turns there, and as each is used up, a later one is copied into its place.
+need only be rounded. The queries stay in registers, or else in shared memory.
+
+With two stages, the next keys and values are copied while these are used, and a turn has one
+barrier. With one, the values are copied while the keys are used, and the other way round.
 
 In TF32 the two layouts differ, so the keys are reordered in shared memory to make up for that.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from fusetir.analysis.accesses import VECTOR_BYTES, points
@@ -138,31 +140,22 @@ class TensorAttention(AttentionTemplate):
     @derived
     def _shapes(self) -> list[Shape]:
         """Each arrangement of warps, with the most keys that it has room and use for."""
-        shapes: list[Shape] = []
+        length, shapes = self.found.output.length.bounds[1], list[Shape]()
+        counts = dict.fromkeys(DEPTHS + self.operands[1].depths)
         for warps, height in SHAPES:
-            held, shared = (self._staged(warps, height, holds) for holds in (True, False))
-            fitting = self._longest(held), self._longest(shared)
-            if height == WARP_QUERIES:
-                # The widest heads may take all the registers that there are, whatever the slice.
-                shapes += fitting[0] or fitting[1] or shared[-1:] or held[-1:]
-            else:
-                shapes += fitting[0] + fitting[1]
+            every = (Shape(warps, height, n, holds) for n in counts for holds in (True, False))
+            staged = list(filter(self._can_stage, every))
+            fitting = list(filter(self._fits_registers, staged))
+            # The widest heads may take all the registers that there are, whatever the slice.
+            shortest = staged[-1:] if height == WARP_QUERIES else []
+            useful = [shape for shape in fitting if shape.keys < 2 * length]
+            shapes += (useful or sorted(fitting, key=lambda shape: shape.keys) or shortest)[:1]
         return shapes
 
-    def _staged(self, warps: int, height: int, holds_queries: bool) -> list[Shape]:
-        """Those that shared memory allows, with the most keys first."""
-        counts = dict.fromkeys(DEPTHS + self.operands[1].depths)
-        return list(
-            filter(self._can_stage, (Shape(warps, height, n, holds_queries) for n in counts))
-        )
-
-    def _longest(self, shapes: Sequence[Shape]) -> list[Shape]:
-        """The first that fits in registers and is of use, if any fits."""
-        output = self.found.output
-        # Where a mask or the end of the keys may cut a slice, its scores are held twice.
-        has_edges = self.band is not None or output.stop.exact_div(max(DEPTHS)) is None
-        fitting = [s for s in shapes if self._live_registers(s) + has_edges * s.scores <= MOST_LIVE]
-        return [s for s in fitting if s.keys < 2 * output.length.bounds[1]][:1] or fitting[-1:]
+    def _fits_registers(self, shape: Shape) -> bool:
+        """Where a mask or the end of the keys may cut a slice, its scores are held twice."""
+        has_edges = self.band is not None or self.found.output.stop.exact_div(max(DEPTHS)) is None
+        return self._live_registers(shape) + has_edges * shape.scores <= MOST_LIVE
 
     def _can_stage(self, shape: Shape) -> bool:
         """Whether the slices fit, and can be dealt out to the threads evenly."""
@@ -214,12 +207,11 @@ class TensorAttention(AttentionTemplate):
         head, features = padded(self.found.dot.axes), padded(self.found.features)
         converting = conversion_work(query.operand.value.dtype, self.device)
         area, multiplies = FRAGMENT * query.operand.fragment_depth, 2 * shape.height // WARP_QUERIES
-        work = Work(exchanges=2)
+        work = Work(exchanges=2 / stages, prefetches=2 / stages)
         for (operand, width, depth), size in zip(slices, (head, features), strict=True):
             each = Work(multiplies, multiplies=multiplies).plus(operand.loading_work)
             work = work.plus(each.plus(converting), shape.keys * size // area)
             work = work.plus(operand.work(width, Slicing(depth), shape.threads))
-            work = work.plus(Work(prefetches=1 / (2 * stages - 1)))
         if shape.holds_queries:
             return work
         return work.plus(query.operand.loading_work.plus(converting), shape.height * head // area)
@@ -269,8 +261,8 @@ class _Writer(AttentionWriter):
         if isinstance(self.held, Ring):
             # These copies join the batch of the first keys.
             self.held.request(Index.of(0), self.queries, self.whole_head)
-        for number in range(2 * self.stages - 1):
-            self._request(self.value if number % 2 else self.key, turns, Index.of(number // 2))
+        for ring in (self.key, self.value)[: self.stages]:
+            self._request(ring, turns, Index.of(0))
         if isinstance(self.held, Ring):
             self.held.deliver()
         else:
@@ -278,12 +270,15 @@ class _Writer(AttentionWriter):
 
     def compute_scores(self, turns: Turns, step: Index) -> None:
         self._receive(self.key)
+        if self.stages > 1:
+            self._request(self.key, turns, step + 1)
         self._request(self.value, turns, step + (self.stages - 1))
         with self.code.unrolled(self.head):
             queries = self._load_queries(self.held) if isinstance(self.held, Ring) else self.held
             self._multiply(self.scores.tensor, queries, self.key, step, self.head)
-        self._receive(self.value)
-        self._request(self.key, turns, step + self.stages)
+        if self.stages == 1:
+            self._receive(self.value)
+            self._request(self.key, turns, step + 1)
 
     def add_values(self, step: Index) -> None:
         depth = Axis.fresh(self.keys // self.query.fragment_depth)
@@ -340,10 +335,10 @@ class _Writer(AttentionWriter):
         ptx.commit_copies(code)
 
     def _receive(self, ring: Ring) -> None:
-        """After this every warp has the ring's next slice, and is done with the other's last."""
+        """After this every warp has all that was requested, and is done with what it had."""
         if self.stages == 1:
             ring.deliver()
-        ptx.wait_for_copies(self.code, 2 * self.stages - 2)
+        ptx.wait_for_copies(self.code, 0)
         self.code.barrier()
 
     def _pack(self, fragments: Load, results: Tensor, depth: Axis) -> None:
