@@ -27,9 +27,11 @@ def rounded(value: Any) -> Any:
     return tirx.Select(tirx.isnan(value), value, nearest)
 
 
-def unrounded(expr: Any) -> Any | None:
-    """What `expr` is the rounding of, if it is one."""
-    if not isinstance(expr, tirx.Select) or dtype_of(expr) != "float32":
-        return None
-    value = expr.true_value
-    return value if tvm_ffi.structural_equal(expr, rounded(value)) else None
+def is_rounded(expr: Any) -> bool:
+    is_a_choice = isinstance(expr, tirx.Select) and dtype_of(expr) == "float32"
+    return is_a_choice and tvm_ffi.structural_equal(expr, rounded(expr.true_value))
+
+
+def unrounded(expr: Any) -> Any:
+    """What `expr` is the rounding of, or else itself."""
+    return expr.true_value if is_rounded(expr) else expr

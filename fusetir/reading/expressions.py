@@ -115,8 +115,8 @@ class ExpressionReader:
         if kind in _UNARY_NAMES:
             return apply(_UNARY_NAMES[kind], self.value(expr.a))
         if kind is tirx.Select:
-            if (operand := tf32.unrounded(expr)) is not None:
-                return apply("tf32", self.value(operand))
+            if tf32.is_rounded(expr):
+                return apply("tf32", self.value(tf32.unrounded(expr)))
             return branch(*map(self.value, (expr.condition, expr.true_value, expr.false_value)))
         if kind is tirx.Let:
             self.variables[expr.var] = self.value(expr.value)

@@ -11,12 +11,12 @@ have been legalized.
 
 import tvm
 
-from fusetir.compat.kernels import require_kernel_support
+from fusetir.compat.kernels import SUPPORTS_KERNELS, require_kernel_support
 from fusetir.errors import UsageError
 from fusetir.module_pass import Pass
 
 PRECISIONS = ("float32", "tf32", "float16", "bfloat16")
-_WANTS_TF32 = "fusetir.tf32"
+WANTS_TF32 = "fusetir.tf32"
 
 
 def check_precision(precision: object) -> None:
@@ -30,7 +30,7 @@ def with_precision(mod: tvm.IRModule, precision: str | None) -> tvm.IRModule:
         return mod
     require_kernel_support("Choosing a precision", "leave it out")
     if precision == "tf32":
-        return mod.with_attr(_WANTS_TF32, True)
+        return mod.with_attr(WANTS_TF32, True)
     from fusetir.passes.precision.narrowing import narrow_products
 
     return narrow_products(mod, precision)
@@ -44,7 +44,7 @@ class RoundProducts(Pass):
 
 
 def _rounded_if_marked(mod: tvm.IRModule) -> tvm.IRModule:
-    if not mod.attrs or not mod.attrs.get(_WANTS_TF32):
+    if not (SUPPORTS_KERNELS and mod.attrs and mod.attrs.get(WANTS_TF32)):
         return mod
     from fusetir.passes.precision.tf32 import round_products
 

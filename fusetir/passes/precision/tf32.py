@@ -50,7 +50,7 @@ def _fits(factor: Any) -> bool:
     if isinstance(factor, tirx.Cast):
         source = dtype_of(factor.value)
         return is_narrow(source) or bytes_of(source) == 1
-    return tf32.unrounded(factor) is not None
+    return tf32.is_rounded(factor)
 
 
 def _with_factors_rounded(function: Any, products: set[Any]) -> Any:

@@ -76,7 +76,7 @@ LAYER_OPERATORS: Weights = {
     norms.Norm: 1,
     elementwise.Cast: 1,
 }
-"""Those of a network in half precision, whose products are for the tensor cores."""
+"""Those of a network whose products are for the tensor cores."""
 MIXED_OPERATORS: Weights = {
     Callee: 6,
     elementwise.Unary: 1,
@@ -121,10 +121,10 @@ READING_OPERATORS: Weights = {
 }
 CONTROL_OPERATORS: Weights = {control.Overwrite: 2, control.Branch: 1}
 
-LAYER_DTYPES = ("float16", "float16", "bfloat16")
+LAYER_DTYPES = ("float16", "float16", "bfloat16", "float32", "int8", "float16", "float32", "uint8")
 AWKWARD_DTYPES = ("float32", "float16", "bfloat16") * 3 + ("float64",)
 
-WRITTEN_TRAITS = [trait for trait in TRAITS if trait not in ("reject", *MISFITS)]
+WRITTEN_TRAITS = [trait for trait in TRAITS if trait not in ("reject", "tf32", *MISFITS)]
 HARMLESS_STORAGES = ("aligned", "offset", "compact_strides", "symbolic_strides")
 CLASHING_STORAGES = [s for s in EXCLUSIVE_STORAGES if s != "separated" or HAS_AXIS_SEPARATORS]
 
@@ -161,6 +161,8 @@ def _graph(draw: Draw, max_nodes: int) -> Program:
     for _ in range(growing.length(6, max_nodes)):
         growing.grow()
     program = _with_plain_traits(growing)
+    if is_layers and any(x.type.dtype == "float32" for x in program.inputs):
+        program = _with_trait(program, "tf32")
     return _with_trait(program, "few_processors") if is_layers and growing.chance(40) else program
 
 

@@ -42,6 +42,7 @@ FORMATS = {
     # The bounds are themselves float64, so they leave room for their own rounding.
     "float64": Format(36, 2.0**-1000, 2.0**1000),
 }
+TF32 = Format(11, 2.0**-126, 2047 * 2.0**117)
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,6 +60,8 @@ class Enclosure:
     """Whether the rules of fusetir's kernels hold, such as that sums accumulate in float32."""
     strict: bool = False
     """Whether a search for an extreme must start from an infinity, unlike TVM's own."""
+    tf32: bool = False
+    """Whether a float32 product may round its operands to TF32."""
 
     @staticmethod
     def exactly(array: Array, *, wide_sums: bool = False, strict: bool = False) -> Enclosure:
@@ -203,6 +206,24 @@ def hull(a: Enclosure, b: Enclosure) -> Enclosure:
     """Admit what either admits, with the value of the first."""
     both = replace(a, low=np.minimum(a.low, b.low), high=np.maximum(a.high, b.high))
     return both.unknown_where(a.is_nan != b.is_nan)
+
+
+def product(bilinear: Function, a: Enclosure, b: Enclosure, terms: int) -> Enclosure:
+    """`contract`, for a matrix product or a convolution. Bytes are summed in int32."""
+    if a.dtype in ("int8", "uint8"):
+        a = replace(a, dtype="int32")
+    return contract(bilinear, _as_a_factor(a), _as_a_factor(b), terms)
+
+
+def _as_a_factor(x: Enclosure) -> Enclosure:
+    """Attention rounds its weights before it divides them, so any error of that size may come."""
+    if not x.tf32 or x.dtype != "float32":
+        return x
+    is_kept = (x.low == x.high) & (_round_down(x.low, TF32) == x.low)
+    error = np.where(
+        is_kept | ~np.isfinite(x.magnitude), 0, x.magnitude * 2.0**-TF32.bits + TF32.tiny
+    )
+    return replace(x, low=x.low - error, high=x.high + error).unknown_where(x.magnitude > TF32.huge)
 
 
 def contract(bilinear: Function, a: Enclosure, b: Enclosure, terms: int) -> Enclosure:

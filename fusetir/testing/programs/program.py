@@ -21,6 +21,7 @@ TRAITS = {
     "tuple_parameters": "so do the groups",
     "odd_names": "tensors and sizes have names that are no identifiers",
     "few_processors": "it is meant for so small a GPU that small products get large tiles",
+    "tf32": 'it is marked as precision="tf32" marks it',
     "parameter_per_use": "a group takes a tensor once for each use of it",
     "unused_parameter": "a group takes a tensor that it ignores",
     "shape_argument": "a group takes its symbolic sizes as a shape",

@@ -1,6 +1,7 @@
 """The inputs of a description, and its results as NumPy computes them."""
 
 import zlib
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -65,6 +66,8 @@ def evaluate(
         x.name: Enclosure.exactly(input_array(program, x), wide_sums=wide_sums, strict=strict)
         for x in program.inputs
     }
+    if "tf32" in program.traits:
+        values = {name: replace(value, tf32=True) for name, value in values.items()}
     with np.errstate(all="ignore"):
         for node in program.nodes:
             results = node.operator.evaluate([values[name] for name in node.operands])

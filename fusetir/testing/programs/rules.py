@@ -73,7 +73,7 @@ def _check_values(program: Program) -> None:
     require(all(x.form == "argument" or can_be_constant(x) for x in program.inputs), "constants")
     defined = {name for x in program.inputs for name in x.type.defined_symbols}
     require(all(x.type.symbols <= defined for x in program.inputs), "sizes must be defined")
-    is_plain = program.is_grouped or set(program.traits) <= TRAITS_OF_ANY_MODULE
+    is_plain = program.is_grouped or set(program.traits) <= {*TRAITS_OF_ANY_MODULE, "tf32"}
     require(is_plain, "a trait of groups needs a group")
     require(not (program.is_grouped and has_control(program)), "a group must be pure dataflow")
     is_bound = "bound_group" in program.traits and "symbolic_size" in program.features()

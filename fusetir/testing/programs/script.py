@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
+from fusetir.passes.precision.api import WANTS_TF32
 from fusetir.testing.programs.operators.base import Value
 from fusetir.testing.programs.operators.callee import Callee
 from fusetir.testing.programs.prim_func import Style, indent
@@ -27,7 +28,8 @@ MISFIT = "misfit"
 def module_script(program: Program) -> str:
     """The source of a class `Module`, in terms of `I`, `R` and `T`."""
     functions = ("\n".join(indent(lines)) for lines in _Writer(program).write())
-    return "@I.ir_module\nclass Module:\n" + "\n\n".join(functions) + "\n"
+    attributes = f"    I.module_attrs({{{WANTS_TF32!r}: True}})\n\n" * ("tf32" in program.traits)
+    return f"@I.ir_module\nclass Module:\n{attributes}" + "\n\n".join(functions) + "\n"
 
 
 def in_main_order(program: Program, arguments: Sequence[Item], condition: Item) -> list[Nest]:

@@ -46,7 +46,7 @@ def stock_tvm(mod: tvm.IRModule, ours: Program, arguments: Sequence[Any]) -> Sid
 
 
 def pytorch(path: Path, inputs: Mapping[str, Any], on_gpu: bool, precision: str | None) -> Side:
-    """In eager mode, under autocast if there is a precision."""
+    """In eager mode, under autocast for half precision, and with its own switch for TF32."""
     torch, pytree = import_module("torch"), import_module("torch.utils._pytree")
     device = "cuda" if on_gpu and torch.cuda.is_available() else "cpu"
     with path.open("rb") as file:
@@ -56,12 +56,20 @@ def pytorch(path: Path, inputs: Mapping[str, Any], on_gpu: bool, precision: str 
     flat = [next(given) if isinstance(each, torch.Tensor) else each for each in examples]
     args, kwargs = pytree.tree_unflatten(flat, structure)
     model = import_module("torch.export.passes").move_to_device_pass(program, device).module()
-    is_narrowed = device == "cuda" and precision not in (None, "float32")
+    is_narrowed = device == "cuda" and precision in ("float16", "bfloat16")
     half = getattr(torch, str(precision)) if is_narrowed else None
 
     def call() -> Any:
-        with torch.no_grad(), torch.autocast(device, half, enabled=is_narrowed):
-            return model(*args, **kwargs)
+        products = torch.backends.cuda.matmul
+        allowed, products.allow_tf32 = (
+            products.allow_tf32,
+            products.allow_tf32 or precision == "tf32",
+        )
+        try:
+            with torch.no_grad(), torch.autocast(device, half, enabled=is_narrowed):
+                return model(*args, **kwargs)
+        finally:
+            products.allow_tf32 = allowed
 
     tensors = (each for each in pytree.tree_leaves(call()) if isinstance(each, torch.Tensor))
     results = [to_numpy(DLPackCaller(t).take(t)) for t in (each.detach().cpu() for each in tensors)]

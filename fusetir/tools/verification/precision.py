@@ -7,7 +7,11 @@ from typing import Any
 
 import numpy as np
 import tvm
+import tvm_ffi
+from tvm import tirx
 
+from fusetir.ir import tf32
+from fusetir.queries import functions_by_name
 from fusetir.runners.vm import Array
 from fusetir.tools.verification.inputs import arrays_in, with_arrays
 
@@ -20,7 +24,12 @@ _SALTS = (0x9E3779B97F4A7C15, 0xD1B54A32D192ED03, 0xA24BAED4963EE407)
 
 
 def widened_module(mod: tvm.IRModule) -> tvm.IRModule:
-    return retyped_module(mod, _WIDENING)
+    """With nothing rounded to TF32 either."""
+    unrounded = mod.clone()
+    for name, function in functions_by_name(mod, tirx.PrimFunc).items():
+        body = tvm_ffi.structural_map(function.body, (tirx.Select, tf32.unrounded))
+        unrounded[name] = function.with_body(body)
+    return retyped_module(unrounded, _WIDENING)
 
 
 def widened_value(value: Any) -> Any:

@@ -19,6 +19,7 @@ import tvm
 import tvm_ffi
 from tvm import ir, s_tir, tirx
 
+from fusetir.ir import tf32
 from fusetir.ir.dtypes import bytes_of, is_float, working_type
 from fusetir.ir.tir import cast, dtype_of, find
 from fusetir.queries import functions_by_name
@@ -26,6 +27,7 @@ from fusetir.runners.vm import Array
 
 # TVM finds a packed function only by a name in its own registry.
 _MULTIPLY = "fusetir.verification.multiply"
+_TF32_BITS = 11
 
 
 def with_fast_products(lowered: tvm.IRModule, *, widens_sums: bool) -> tvm.IRModule:
@@ -70,7 +72,7 @@ def _factors(block: Any) -> list[Any]:
     )
     if not is_sum or not isinstance(product := _unwidened(store.value.b), tirx.Mul):
         return []
-    loads = [_unwidened(product.a), _unwidened(product.b)]
+    loads = [_unwidened(tf32.unrounded(factor)) for factor in (product.a, product.b)]
     are_loads = all(isinstance(load, ir.TensorLoad) for load in loads)
     return loads if are_loads and not any(x.source.same_as(store.buffer) for x in loads) else []
 
@@ -100,7 +102,8 @@ def _as_a_call(nest: Any, widens_sums: bool) -> Any | None:
     arguments = [cast(axis.dom.extent, "int64") for axis in axes]
     for buffer in buffers:
         arguments += [buffer.data, *(cast(extent, "int64") for extent in buffer.shape)]
-    call = tirx.Evaluate(tirx.call_packed(_MULTIPLY, description, len(axes), *arguments))
+    is_tf32 = int(any(map(tf32.is_rounded, find(store.value, tirx.Select))))
+    call = tirx.Evaluate(tirx.call_packed(_MULTIPLY, description, is_tf32, len(axes), *arguments))
     written, *read = (tirx.BufferRegion(b, [ir.Range(n) for n in b.shape]) for b in buffers)
     return s_tir.SBlockRealize([], True, s_tir.SBlock([], read, [written], block.name_hint, call))
 
@@ -151,7 +154,7 @@ def _register() -> None:
 
 
 @np.errstate(all="ignore")
-def _multiply(description: str, rank: int, *arguments: Any) -> None:
+def _multiply(description: str, is_tf32: int, rank: int, *arguments: Any) -> None:
     extents, rest = np.array(arguments[:rank]), iter(arguments[rank:])
     if not extents.all():
         return
@@ -162,12 +165,19 @@ def _multiply(description: str, rank: int, *arguments: Any) -> None:
     # An axis that neither factor has is repeated in the first.
     left = np.union1d(left, np.setdiff1d(np.arange(rank), right))
     wide = working_type(str(total.dtype))
+    if is_tf32:
+        factors = [_nearest_tf32(factor.astype(wide)) for factor in factors]
     a, b = (
         _view(factor.astype(wide, copy=False), its_map, extents, axes)
         for factor, its_map, axes in zip(factors, maps[1:], (left, right), strict=True)
     )
     product = np.einsum(a, left.tolist(), b, right.tolist(), kept.tolist(), optimize=True)
     _view(total, maps[0], extents, kept)[...] = product
+
+
+def _nearest_tf32(values: Array) -> Array:
+    fractions, exponents = np.frexp(values)
+    return np.asarray(np.ldexp(np.rint(np.ldexp(fractions, _TF32_BITS)), exponents - _TF32_BITS))
 
 
 def _array(dtype: str, rank: int, arguments: Iterator[Any]) -> Array:

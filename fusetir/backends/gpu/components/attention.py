@@ -107,6 +107,10 @@ class AttentionTemplate(Template):
     def on_tensor_cores(self) -> bool:
         return self.found.for_cores is not None and self.device.has_tensor_cores
 
+    @property
+    def reads_a_mask(self) -> bool:
+        return bool(self._scoring.loaded)
+
     @derived
     def is_quick(self) -> bool:
         """Whether the weights need only the accuracy of half precision."""
@@ -135,7 +139,7 @@ class AttentionTemplate(Template):
         # Each score and each output is dealt with by itself, so none waits for another.
         count = outputs + keys * share * SOFTMAX_INSTRUCTIONS
         rescaling = Work(count, multiply_adds=count, exchanges=4)
-        turn = each_slice.plus(rescaling).plus(Work(waits=bool(self._scoring.loaded)))
+        turn = each_slice.plus(rescaling).plus(Work(waits=self.reads_a_mask))
         turn = turn.plus(self._scoring.work(ROW_LANES), keys * share / 2)
         storing = work_of_stores(self.kernel.stores, found.queries + found.features, 2)
         once = Work(waits=1).plus(storing.work(ROW_LANES), outputs / 2)

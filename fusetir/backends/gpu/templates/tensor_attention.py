@@ -60,6 +60,10 @@ MOST_SLICE_BYTES = 16 << 10
 """Of a slice of keys or of values, so that both fit in shared memory."""
 MOST_LIVE = 184
 """Registers of data, beside which a thread's addresses still fit."""
+GUARD_REGISTERS = 64
+"""For the copies of a slice that may be cut, in TF32. Half precision has half as many."""
+ROUNDING_REGISTERS = 16
+"""For the fragments that are rounded to TF32 ahead of their use."""
 RESIDENT_WARPS = 8
 """That a processor has registers for, however many each takes."""
 AHEAD_REGISTERS = 24
@@ -153,9 +157,17 @@ class TensorAttention(AttentionTemplate):
         return shapes
 
     def _fits_registers(self, shape: Shape) -> bool:
-        """Where a mask or the end of the keys may cut a slice, its scores are held twice."""
-        has_edges = self.band is not None or self.found.output.stop.exact_div(max(DEPTHS)) is None
-        return self._live_registers(shape) + has_edges * shape.scores <= MOST_LIVE
+        found, needed = self.found, self._live_registers(shape)
+        if self.band is not None or found.output.stop.exact_div(max(DEPTHS)) is None:
+            # A slice that is cut holds its scores twice, and each of its copies has a guard.
+            needed += max(shape.scores, GUARD_REGISTERS // self.packed)
+        elif self.reads_a_mask:
+            needed += shape.scores * 3 // 4
+        if self.packed == 1:
+            # Where rounding takes several instructions, ptxas starts on a whole slice at once.
+            whole = self.slices(shape.queries, shape.keys)[1].bytes // REGISTER_BYTES // CUDA_WARP
+            needed += ROUNDING_REGISTERS if self.device.rounds_to_tf32 else whole
+        return needed <= MOST_LIVE
 
     def _can_stage(self, shape: Shape) -> bool:
         """Whether the slices fit, and can be dealt out to the threads evenly."""

@@ -16,12 +16,32 @@ LEADING = (slice(None), slice(None))
 """All of the batch and all the channels."""
 MOST_PRODUCTS = 2**23
 """In one operator. More would add time and no coverage."""
+BYTES = ("int8", "uint8")
+"""Their products are summed in int32, and one may have operands of both."""
+
+
+def _other_operand(choose: Chooser, wanted: Tensor) -> Value:
+    dtype = choose.choice(BYTES) if wanted.dtype in BYTES else wanted.dtype
+    return choose.operand(Tensor(wanted.shape, dtype))
+
+
+def _total(operand: Tensor) -> Tensor:
+    """The same shape, in the type of a sum of products."""
+    return Tensor(operand.shape, "int32" if operand.dtype in BYTES else operand.dtype)
+
+
+def _are_alike(a: Tensor, b: Tensor) -> bool:
+    return a.dtype == b.dtype or {a.dtype, b.dtype} <= set(BYTES)
+
+
+def _total_script(operand: Value) -> str:
+    return ', out_dtype="int32"' * (operand.type.dtype in BYTES)
 
 
 @dataclass(frozen=True)
 class Matmul(Operator):
     RANKS = range(1, 5)
-    DTYPES = (*FLOATS, "int32")
+    DTYPES = (*FLOATS, "int32", *BYTES)
 
     @classmethod
     def draw(cls, choose: Chooser, x: Value) -> Drawn:
@@ -30,23 +50,23 @@ class Matmul(Operator):
             return cls(), (x, choose.operand(x.type.reshaped(inner)))
         batch = batch[choose.integer(0, len(batch)) :]
         columns = rows if choose.chance(25) else choose.extent(max(x.type.sizes))
-        return cls(), (x, choose.operand(x.type.reshaped(*batch, inner, columns)))
+        return cls(), (x, _other_operand(choose, x.type.reshaped(*batch, inner, columns)))
 
     def infer(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         a, b = operands
-        require(b.rank and a.dtype == b.dtype, "the operands must be of one kind")
+        require(b.rank and _are_alike(a, b), "the operands must be of one kind")
         require(a.shape[-1] == b.shape[-min(b.rank, 2)], "the inner extents must agree")
         columns = b.shape[-1:] if b.rank > 1 else ()
         result = a.reshaped(*broadcast(a.shape[:-2], b.shape[:-2]), *a.shape[-2:-1], *columns)
         require(result.elements * a.sizes[-1] <= MOST_PRODUCTS, "the product must be cheap")
-        return [result]
+        return [_total(result)]
 
     def script(self, operands: Sequence[Value]) -> str:
-        return "R.matmul({}, {})".format(*operands)
+        return "R.matmul({}, {}{})".format(*operands, _total_script(operands[0]))
 
     def evaluate(self, operands: Sequence[Enclosure]) -> Sequence[Enclosure]:
         a, b = operands
-        return [bounds.contract(np.matmul, a, b, a.value.shape[-1])]
+        return [bounds.product(np.matmul, a, b, a.value.shape[-1])]
 
 
 @dataclass(frozen=True)
@@ -143,7 +163,7 @@ class Window:
 def _filtered(convolve: bounds.Function, x: Enclosure, weight: Enclosure, terms: int) -> Enclosure:
     """A kernel may multiply the zeros of its padding too, and an infinite weight makes them NaN."""
     is_wild = ~np.isfinite(weight.magnitude).all()
-    return bounds.contract(convolve, x, weight, terms).unknown_where(is_wild)
+    return bounds.product(convolve, x, weight, terms).unknown_where(is_wild)
 
 
 def _convolve(image: Array, weight: Array, window: Window, groups: int) -> Array:
@@ -161,7 +181,7 @@ class Conv(Operator):
     groups: int
 
     RANKS = (3, 4)
-    DTYPES = ("float32", "float16")
+    DTYPES = ("float32", "float16", *BYTES)
 
     @classmethod
     def draw(cls, choose: Chooser, x: Value) -> Drawn:
@@ -171,11 +191,11 @@ class Conv(Operator):
         filters = groups * max(1, int(choose.extent(x.type.elements * groups)))
         filters = groups if groups == channels and choose.chance(70) else filters
         weight = x.type.reshaped(filters, channels // groups, *window.sizes)
-        return cls(window, groups), (x, choose.operand(weight))
+        return cls(window, groups), (x, _other_operand(choose, weight))
 
     def infer(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
         x, weight = operands
-        require(weight.dtype == x.dtype and weight.shape[2:] == self.window.sizes, "the filter")
+        require(_are_alike(x, weight) and weight.shape[2:] == self.window.sizes, "the filter")
         result = self.window.result(x, weight.shape[:1])
         channels = x.shape[self.window.channel_axis]
         require(weight.shape[1] * self.groups == channels, "the channels must agree")
@@ -183,14 +203,14 @@ class Conv(Operator):
         require(not weight.symbols, "the filter must be of a fixed shape")
         products = result.elements * math.prod(weight.sizes[1:])
         require(products <= MOST_PRODUCTS, "the convolution must be cheap")
-        return [result]
+        return [_total(result)]
 
     def script(self, operands: Sequence[Value]) -> str:
         x, weight = operands
         settings = (
             f"{self.window.script()}, groups={self.groups}, data_layout={self.window.layout!r}"
         )
-        return f"R.nn.conv{x.type.rank - 2}d({x}, {weight}, {settings})"
+        return f"R.nn.conv{x.type.rank - 2}d({x}, {weight}, {settings}{_total_script(x)})"
 
     def evaluate(self, operands: Sequence[Enclosure]) -> Sequence[Enclosure]:
         def convolve(image: Array, weight: Array) -> Array:
