@@ -18,12 +18,13 @@ from tvm.script import from_source
 import fusetir
 from benchmarks.workloads import F16, F32, Workload, attention, inputs_of
 from fusetir.ir.dtypes import is_float
+from fusetir.passes.precision.api import with_precision
 from fusetir.runtime.agreement import difference
 from fusetir.runtime.tensors import numpy_dtype
 from fusetir.testing import run_on_cpu
 
-BF16 = "bfloat16"
-TOLERANCES = {F32: 1e-5, F16: 2e-3, BF16: 2e-2}
+BF16, F8, I8, TF32 = "bfloat16", "float8_e4m3fn", "int8", "tf32"
+TOLERANCES = {F32: 1e-5, TF32: 2e-3, F16: 2e-3, BF16: 2e-2, F8: 1e-5, I8: 0}
 
 
 _RUNNING_SUMS = """
@@ -47,6 +48,10 @@ def _product(o: Any, x: Any, w: Any) -> Any:
 
 def _projections(o: Any, x: Any, *weights: Any) -> Any:
     return op.concat([o.matmul(x, weight) for weight in weights], 1)
+
+
+def _product_of_bytes(_: Any, x: Any, w: Any) -> Any:
+    return op.matmul(x, w, out_dtype={I8: "int32", F8: F32}.get(str(x.ty.dtype)))
 
 
 def _convolution(o: Any, x: Any, w: Any) -> Any:
@@ -83,6 +88,9 @@ CASES = {
         _product, inputs_of(F16, (140, 264), (264, 136)), is_memory_bound=False
     ),
     "contraction, bfloat16": Workload(_product, inputs_of(BF16, (70, 50), (50, 90))),
+    "contraction, tf32": Workload(_product, inputs_of(F32, (140, 264), (264, 136))),
+    "contraction, int8": Workload(_product_of_bytes, inputs_of(I8, (210, 272), (272, 176))),
+    "contraction, float8": Workload(_product_of_bytes, inputs_of(F8, (210, 272), (272, 176))),
     "contraction, gathered": Workload(_convolution, inputs_of(F16, (2, 16, 9, 9), (24, 16, 3, 3))),
     "siblings": Workload(_projections, inputs_of(F16, (70, 72), (72, 136), (72, 40))),
     "stream": Workload(_four_bits, _layer(F32)),
@@ -90,13 +98,14 @@ CASES = {
     "scan": Workload(lambda _, x: op.cumsum(x, 1), inputs_of(F32, (5, 1031))),
     "attention": Workload(attention, inputs_of(F32, *[(1, 2, 70, 32)] * 3)),
     "attention, float16": Workload(attention, inputs_of(F16, *[(1, 2, 100, 64)] * 3)),
+    "attention, tf32": Workload(attention, inputs_of(F32, *[(1, 2, 100, 64)] * 3)),
     "plain": Workload(
         lambda _, x: op.nn.adaptive_avg_pool2d(x, (3, 4)),
         inputs_of(F32, (2, 3, 7, 9)),
     ),
     "serial": Workload(_running_sums, inputs_of(F32, (300, 9))),
 }
-"""Each is named after the template that it is for."""
+"""Each is named after the template that it is for, and after its precision if that is TF32."""
 
 
 @dataclass(frozen=True)
@@ -124,7 +133,7 @@ def _check(name: str, case: Workload) -> Check:
     inputs = [
         random.normal(0, 0.5, shape).astype(numpy_dtype(dtype))
         if is_float(dtype)
-        else random.integers(0, 1 << 32, shape, dtype)
+        else random.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, True)
         for shape, dtype in case.inputs
     ]
     # The serial case is written for float32.
@@ -132,14 +141,16 @@ def _check(name: str, case: Workload) -> Check:
     wide = [(shape, dtype if is_float(own) else own) for shape, own in case.inputs]
     widened = [each.astype(own) for each, (_, own) in zip(inputs, wide, strict=True)]
     expected = run_on_cpu(replace(case, inputs=wide).module(), widened)
-    compiled = fusetir.compile(case.module(), "cuda")
+    precision = TF32 if name.endswith(TF32) else None
+    mod = with_precision(case.module(), precision)
+    compiled = fusetir.compile(mod, "cuda")
     apart = max(difference([compiled(*inputs)], expected) for _ in range(3))
-    functions = fusetir.explain(case.module(), compiled.target).functions
+    functions = fusetir.explain(mod, compiled.target).functions
     launches = (launch for function in functions for launch in function.launches)
     used = (
         f"{each.template}{' on tensor cores' * bool(each.uses_tensor_cores)}" for each in launches
     )
-    return Check(name, tuple(used), apart, TOLERANCES[case.inputs[0][1]])
+    return Check(name, tuple(used), apart, TOLERANCES[precision or case.inputs[0][1]])
 
 
 if __name__ == "__main__":

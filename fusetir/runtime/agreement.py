@@ -7,6 +7,7 @@ import numpy as np
 import tvm
 
 from fusetir.ir.tir import find
+from fusetir.passes.precision.api import wants_tf32
 from fusetir.runtime.tensors import Array
 
 TOLERANCES = {"bfloat16": 1e-1, "float16": 2e-2, "float32": 1e-3}
@@ -15,7 +16,9 @@ TOLERANCES = {"bfloat16": 1e-1, "float16": 2e-2, "float32": 1e-3}
 
 def tolerance_for(mod: tvm.IRModule) -> float:
     dtypes = {str(ty.dtype) for ty in find(list(mod.functions.values()), tvm.ir.PrimType)}
-    return max(TOLERANCES.get(dtype, 0) for dtype in (*dtypes, "float32"))
+    # TF32 has the digits of float16.
+    dtypes.add("float16" if wants_tf32(mod) else "float32")
+    return max(TOLERANCES.get(dtype, 0) for dtype in dtypes)
 
 
 def difference(ours: Sequence[Array], theirs: Sequence[Array]) -> float:

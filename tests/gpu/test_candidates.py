@@ -72,6 +72,7 @@ KERNELS = {
     "split-product": (op.matmul, np.matmul, half(5, 1024), half(1024, 8)),
     "attention": (attention, attention_in_numpy, (40, 8), (20, 8), (40, 8)),
     "tensor-attention": (attention, attention_in_numpy, half(70, 8), half(75, 8), half(70, 8)),
+    "wide-head": (attention, attention_in_numpy, half(70, 96), half(75, 96), half(70, 96)),
 }
 
 

@@ -142,7 +142,7 @@ CHOICES = [
         [half(32, 56, 56, 64), half(64, 3, 3, 64)],
         "tensor-contraction rows=128 columns=64 depth=64 warps=4 teams=1 exchanges=0 stages=3",
     ),
-    (attention, [half(96, 512, 64)] * 3, "tensor-attention queries=64 keys=64 stages=2"),
+    (attention, [half(96, 512, 64)] * 3, "tensor-attention queries=128 keys=64 stages=2"),
 ]
 
 

@@ -36,6 +36,10 @@ def with_precision(mod: tvm.IRModule, precision: str | None) -> tvm.IRModule:
     return narrow_products(mod, precision)
 
 
+def wants_tf32(mod: tvm.IRModule) -> bool:
+    return bool(mod.attrs and mod.attrs.get(WANTS_TF32))
+
+
 class RoundProducts(Pass):
     """For a legalized module. It does nothing unless `with_precision` marked that for TF32."""
 
@@ -44,7 +48,7 @@ class RoundProducts(Pass):
 
 
 def _rounded_if_marked(mod: tvm.IRModule) -> tvm.IRModule:
-    if not (SUPPORTS_KERNELS and mod.attrs and mod.attrs.get(WANTS_TF32)):
+    if not SUPPORTS_KERNELS or not wants_tf32(mod):
         return mod
     from fusetir.passes.precision.tf32 import round_products
 

@@ -105,6 +105,8 @@ class Slice(NamedTuple):
 
 
 class TensorAttention(AttentionTemplate):
+    """A tile that `reloads` its queries keeps them in shared memory."""
+
     name = "tensor-attention"
     uses_tensor_cores = True
 
@@ -204,8 +206,9 @@ class TensorAttention(AttentionTemplate):
     def _priced(self, shape: Shape) -> Candidate:
         stages = self._stages(shape)
         work = self.work(shape.keys, self._turn(shape, stages), shape.height)
+        tile = {"queries": shape.queries, "keys": shape.keys}
         return self.priced(
-            {"queries": shape.queries, "keys": shape.keys, "held": int(shape.holds_queries)},
+            tile if shape.holds_queries else tile | {"reloads": 1},
             (CUDA_WARP, shape.warps),
             work.plus(self._fetching_queries(shape)),
             live_registers=self._live_registers(shape) + AHEAD_REGISTERS,
@@ -264,7 +267,7 @@ class _Writer(AttentionWriter):
         self.head = Axis.fresh(padded(self.query.depth_axes) // self.query.fragment_depth)
         self.square = Axis.fresh(self.row.extent // 2)
         """Runs over a warp's queries, 16 at a time."""
-        holds = tile.get("held", True)
+        holds = not tile.get("reloads")
         self.held = (
             self._fragments("query", self.square, self.head) if holds else self._ring(query, 1)
         )
