@@ -75,6 +75,9 @@ def _layer(dtype: str) -> list[Any]:
 
 CASES = {
     "map": Workload(lambda o, x, b: o.gelu(x + b), inputs_of(F16, (33, 520), (520,))),
+    "lines": Workload(
+        lambda o, x, s: x * o.exp(o.tanh(s)), inputs_of(F32, (2100, 1031), (2100, 1))
+    ),
     "transpose": Workload(lambda o, x: o.permute(x, [1, 0]), inputs_of(F32, (150, 70))),
     "row": Workload(lambda o, x: o.softmax(x, 1), inputs_of(F32, (9, 1031))),
     "column": Workload(lambda o, x: o.softmax(x, 0), inputs_of(F32, (70, 132))),

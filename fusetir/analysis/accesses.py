@@ -87,6 +87,17 @@ def vector_width(access: Load, lane: Axis) -> int:
     return math.gcd(max(most, 1), lane.extent.typical, *(factor for _, factor in start.terms))
 
 
+def aligned_lanes(access: Load, axes: Sequence[Axis], most: int) -> int:
+    """The most neighbouring points of `axes` that one instruction can always serve.
+
+    A thread that took more would access them one at a time, and its warp's accesses would each be
+    spread thinly over many cache lines.
+    """
+    while vector_width(*in_vectors(access, axes, most)) < most:
+        most //= 2
+    return most
+
+
 def widest_lanes(accesses: Iterable[Load], most: int) -> int:
     """The lanes that fill a vector of the narrowest of the accesses that move much memory."""
     accesses = list(accesses)

@@ -89,12 +89,15 @@ class Code(Expressions):
         self.known[axis] = self._in_register(cast(self.evaluate(position), "int32"))
 
     def clamped(self, index: Index, extent: Index) -> Index:
-        """`index`, or the last valid one if it is past `extent`."""
+        """`index`, or the nearest valid one if it is not from 0 to `extent - 1`."""
         if index.is_within(extent):
             return index
         axis, dtype = Axis.fresh(extent), self.index_type(index, extent)
-        sides = (cast(self.evaluate(side), dtype) for side in (index, extent - 1))
-        self.known[axis] = self._bind(tirx.Min(*sides))
+        valid = tirx.Min(*(cast(self.evaluate(side), dtype) for side in (index, extent - 1)))
+        if not index.is_nonnegative:
+            valid = tirx.Max(valid, tirx.IntImm(dtype, 0))
+            valid = self._in_register(cast(valid, self.index_type(extent)))
+        self.known[axis] = self._bind(valid)
         return axis.index
 
     @contextmanager

@@ -10,21 +10,23 @@ element at a time, and so is a vector that hangs over the edge.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from fusetir.analysis.accesses import points, vector_width
 from fusetir.codegen.code import Assignment, Code
 from fusetir.ir.index import Axis, Index, flatten
 from fusetir.ir.node import Node, Substitution, walk
 from fusetir.ir.reductions import Reduction, unconditional
-from fusetir.ir.safety import as_padded_load, divides_integers
+from fusetir.ir.safety import as_padded_load, divides_integers, is_in_bounds
 from fusetir.ir.values import (
     FALSE,
     TRUE,
     Choose,
     Const,
     Load,
+    NonNegative,
     Op,
     Value,
     all_of,
@@ -36,6 +38,7 @@ from fusetir.ir.values import (
 )
 
 REGISTER_BYTES = 4
+FEWEST_NARROWED_TESTS = 4
 MOST_FETCHED_BYTES = 384
 """Of one thread's 255 registers, 96. Further loads wait until they are needed."""
 
@@ -69,6 +72,10 @@ class Tile:
     def limited(self, position: Index, length: Index) -> Tile:
         return Tile(self.steps, self.lane, (*self.limits, (position, length)))
 
+    def mapped(self, change: Substitution) -> Tile:
+        limits = tuple((change(position), length) for position, length in self.limits)
+        return Tile(self.steps, self.lane, limits)
+
     def without_steps(self, unused: Iterable[Axis]) -> Tile:
         """With only the first step along each `unused` axis, if that exists whenever any does."""
         first = {
@@ -76,20 +83,36 @@ class Tile:
             for axis in unused
             if all(_never_falls(position, axis) for position, _ in self.limits)
         }
-        limits = tuple((Substitution(first)(position), length) for position, length in self.limits)
+        limits = self.mapped(Substitution(first)).limits
         return Tile(tuple(axis for axis in self.steps if axis not in first), self.lane, limits)
 
     def registers(self, code: Code, name: str, dtype: str, *, widened: bool = True) -> Load:
         """A register for each element."""
         return code.array(name, dtype, points(self.axes), widened=widened)[flatten(self.axes)]
 
+    def own_part(self, index: Index) -> Index:
+        """The terms that are constants once the tile is unrolled."""
+        return Index.sum(term for term in index.terms if {*term[0]} <= {*self.axes})
+
     def _within(self, lane_not_before: Index, lane_not_past: Index) -> Value:
         first, last = (Substitution({self.lane: at}) for at in (lane_not_before, lane_not_past))
         return all_of(
-            condition
+            self._settled_by_steps(condition)
             for position, length in dict.fromkeys(self.limits)
             for condition in (first(at_least(position, 0)), last(below(position, length)))
         )
+
+    def _settled_by_steps(self, test: Value) -> Value:
+        """The same test, in a form that unrolling removes from the steps where it always holds.
+
+        nvcc does not know the bounds of a thread's index, so it would test every step.
+        """
+        if not isinstance(test, NonNegative):
+            return test
+        own = self.own_part(test.index)
+        lowest = (test.index - own).bounds[0]
+        surely = at_least(own + int(lowest), 0) if math.isfinite(lowest) else FALSE
+        return test if surely is FALSE or surely is test else apply("or", surely, test)
 
 
 def _never_falls(position: Index, axis: Axis) -> bool:
@@ -115,6 +138,7 @@ class _Transfer:
 
 def write_tile(code: Code, tile: Tile, assignments: Sequence[Assignment]) -> None:
     """Do the assignments at each element of the tile."""
+    tile = replace(tile, limits=tuple(_narrowed(code, tile, *limit) for limit in tile.limits))
     _evaluate_invariants(code, tile, assignments)
     fetcher = _Fetcher(code, tile)
     computed, results = [], []
@@ -168,6 +192,20 @@ def write_prefetch(code: Code, tile: Tile, registers: Load, value: Value) -> Non
         else:
             with code.unrolled(tile.lane), code.when(lane_exists):
                 code.assign([(registers, load)])
+
+
+def _narrowed(code: Code, tile: Tile, position: Index, length: Index) -> tuple[Index, Index]:
+    """The same limit, counted from the thread's first element, so that its tests take 32 bits."""
+    own = tile.own_part(position)
+    first, last = position - own, own.bounds[1]
+    is_plain = first.free.isdisjoint(tile.axes) and first.is_nonnegative and own.is_nonnegative
+    if not is_plain or points(own.free) < FEWEST_NARROWED_TESTS or last >= 1 << 30:
+        return position, length
+    if position.is_within(length) or code.index_type(position, length) != "int64":
+        return position, length
+    unit = math.gcd(tile.lane.extent.typical, *(factor for _, factor in (length - first).terms))
+    room = code.clamped((length - first) // unit, Index.of(int(last) // unit + 2))
+    return own, room * unit
 
 
 def _apart_from(lane: Axis, condition: Value) -> tuple[Value, Value]:
@@ -272,7 +310,8 @@ def _evaluate_invariants(code: Code, tile: Tile, assignments: Sequence[Assignmen
 
     def is_safe(node: Node) -> bool:
         if isinstance(node, Load):
-            return node.tensor not in assigned and (always_runs or node.tensor.scope == "local")
+            may_read = always_runs or node.tensor.scope == "local" or is_in_bounds(node)
+            return may_read and node.tensor not in assigned
         return always_runs or not divides_integers(node)
 
     def is_invariant(node: Node) -> bool:

@@ -45,8 +45,15 @@ def quantised_in_numpy(codes, x):
 # The arguments of each are in the order in which its fused function takes them.
 KERNELS = {
     "map": (op.exp, np.exp, (9001,)),
+    "lines": (lambda y, x: op.exp(y) * x, lambda y, x: np.exp(y) * x, half(19, 1), half(19, 171)),
     "transpose": (op.permute_dims, np.transpose, half(70, 72)),
+    "odd transpose": (
+        lambda x, y: op.permute_dims(x, [0, 2, 1]) * y,
+        lambda x, y: x.transpose(0, 2, 1) * y,
+        *(half(2, 67, 70), half(2, 70, 67)),
+    ),
     "row": (op.nn.softmax, lambda x: softmax(x, -1), (3, 2500)),
+    "long unaligned row": (op.nn.softmax, lambda x: softmax(x, -1), (3, 4099)),
     "column": (lambda x: op.nn.softmax(x, 0), lambda x: softmax(x, 0), (300, 36)),
     "scan": (lambda x: op.cumsum(x, 1), lambda x: np.cumsum(x, 1), (3, 300)),
     "split-row": (op.max, np.max, (33_001,)),
@@ -134,6 +141,7 @@ def test_every_template_has_candidates_or_a_coded_reason():
         "scan": "no-scan",
         "transpose": "not-a-map",
         "map": "not-a-window",
+        "lines": "not-a-map",
         "column": "reduces-contiguous-axis",
         "window": "no-sliding-window",
         "plain": "last-resort",

@@ -8,7 +8,7 @@ from fusetir.analysis.accesses import dealt_into_vectors, points, step, vector_w
 from fusetir.backends.gpu.machine import FIRST_LEVEL_BYTES, LINE_BYTES, SECTOR_BYTES, Work
 from fusetir.codegen.dialect import CUDA_WARP
 from fusetir.ir.dtypes import bytes_of, is_float
-from fusetir.ir.index import Axis, Quotient
+from fusetir.ir.index import Axis, Index, Quotient
 from fusetir.ir.kernel import Kernel, Store
 from fusetir.ir.node import Node, Substitution, derived, walk
 from fusetir.ir.reductions import Reduction, outside_reductions
@@ -59,9 +59,11 @@ class VectorWork:
         lanes: int,
         targets: Iterable[Load] = (),
         loops: Collection[Axis] = (),
+        shift: Index | int = 0,
     ) -> None:
-        """A thread also runs along `loops`, so what depends on them is not computed just once."""
-        self._axes, self._lanes, targets = axes, lanes, list(targets)
+        """A thread also runs along `loops`, so what depends on them is not computed just once.
+        The first vector starts `shift` points early."""
+        self._axes, self._lanes, self._shift, targets = axes, lanes, shift, list(targets)
         self._accesses: list[tuple[Load, int, int, bool]] = []
         self.arithmetic = 0.0
         self.on_loaded_values = 0.0
@@ -109,7 +111,7 @@ class VectorWork:
 
     @derived
     def _in_vectors(self) -> tuple[Substitution, Axis]:
-        return dealt_into_vectors(self._axes, self._lanes)
+        return dealt_into_vectors(self._axes, self._lanes, self._shift)
 
     def _count_access(self, access: Load, *, is_store: bool) -> None:
         place, lane = self._in_vectors
@@ -129,16 +131,25 @@ class VectorWork:
 
 
 def work_of_stores(
-    stores: Sequence[Store], axes: Sequence[Axis], lanes: int, loops: Collection[Axis] = ()
+    stores: Sequence[Store],
+    axes: Sequence[Axis],
+    lanes: int,
+    loops: Collection[Axis] = (),
+    shift: Index | int = 0,
 ) -> VectorWork:
     values = [root for store in stores for root in (store.value, store.condition)]
-    return VectorWork(values, axes, lanes, [store.target for store in stores], loops)
+    return VectorWork(values, axes, lanes, [store.target for store in stores], loops, shift)
 
 
 def work_of_terms(
-    reductions: Sequence[Reduction], axes: Sequence[Axis], lanes: int, loops: Collection[Axis] = ()
+    reductions: Sequence[Reduction],
+    axes: Sequence[Axis],
+    lanes: int,
+    loops: Collection[Axis] = (),
+    shift: Index | int = 0,
 ) -> VectorWork:
-    counted = VectorWork([t for each in reductions for t in each.terms], axes, lanes, loops=loops)
+    terms = [term for each in reductions for term in each.terms]
+    counted = VectorWork(terms, axes, lanes, loops=loops, shift=shift)
     counted.arithmetic += lanes * sum(map(combining_instructions, reductions))
     return counted
 

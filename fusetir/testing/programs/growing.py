@@ -39,7 +39,7 @@ LARGE_EXTENTS = (511, 512, 1000, 1024, 1025, 4096, 4099, 8192, 16388, 32768, 327
 SCALES = (2**12,) * 7 + (2**13,) * 6 + (2**17,) * 6 + (MOST_ELEMENTS,)
 """The most elements in a graph's tensors. At the first scale all extents are small."""
 SYMBOL_NAMES = "nm"
-LONG_EXTENTS = (LONG_ROW, 70_000, 128_256)
+LONG_EXTENTS = (LONG_ROW, 70_001, 128_256)
 
 
 class Choices:

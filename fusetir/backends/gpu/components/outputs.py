@@ -11,6 +11,9 @@ from fusetir.ir.index import Index
 from fusetir.ir.kernel import Kernel, Store
 from fusetir.ir.values import FromIndex, apply
 
+STRADDLING = 4
+"""Instructions for a lane that may be in another line, and so shares no part of an address."""
+
 
 def stores_by_size(kernel: Kernel) -> list[list[Store]]:
     return _grouped(kernel, lambda store: (store.size, store.condition))
@@ -27,6 +30,12 @@ def largest_size(kernel: Kernel) -> Index:
     return largest
 
 
+def straddles_lines(store: Store, lanes: int) -> bool:
+    """Whether a vector of its elements may have some of two lines."""
+    axes = in_memory_order(store.axes, store.target)
+    return len(axes) > 1 and axes[-1].extent.exact_div(lanes) is None
+
+
 def work_of_outputs(kernel: Kernel, lanes: int) -> tuple[Work, Work]:
     """What a thread does for each vector of the largest output, and what it does once."""
     vector, once = Work(), Work()
@@ -35,7 +44,8 @@ def work_of_outputs(kernel: Kernel, lanes: int) -> tuple[Work, Work]:
         axes = in_memory_order(stores[0].axes, stores[0].target)
         counted, share = work_of_stores(stores, axes, lanes), stores[0].size.typical / most
         reducing = work_of_own_reductions(Kernel(tuple(stores)), axes, lanes)
-        vector = vector.plus(counted.work().plus(reducing), share)
+        finding = Work(lanes * STRADDLING * straddles_lines(stores[0], lanes))
+        vector = vector.plus(counted.work().plus(reducing).plus(finding), share)
         once = once.plus(Work(counted.once, waits=1 + counted.gathers), share)
     return vector, once
 

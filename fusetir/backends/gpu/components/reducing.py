@@ -150,10 +150,11 @@ class _Form:
         for part, own in sweep.parts:
             axes, loops = (self.anatomy.rows, own) if teams.lanes_are_rows else (own, ())
             lanes = teams.lanes if teams.lanes_are_rows else teams.lanes_along(sweep)
+            shift = teams.shift_of(sweep)
             if isinstance(part, Store):
-                yield work_of_stores([part], axes, lanes, loops)
+                yield work_of_stores([part], axes, lanes, loops, shift)
             else:
-                yield work_of_terms([part], axes, lanes, loops)
+                yield work_of_terms([part], axes, lanes, loops, shift)
 
 
 def _divided(teams: Teams, device: Device) -> tuple[int, int]:

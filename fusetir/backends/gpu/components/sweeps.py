@@ -8,10 +8,10 @@ row stays in registers: what one sweep computed, a later one picks up.
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 
-from fusetir.analysis.accesses import in_memory_order, largest
+from fusetir.analysis.accesses import in_memory_order, largest, points
 from fusetir.analysis.anatomy import Anatomy
 from fusetir.backends.gpu.components.teams import Accumulator, Team
 from fusetir.backends.gpu.machine import REGISTERS
@@ -23,13 +23,14 @@ from fusetir.ir.index import Axis, Index, unflatten, volume
 from fusetir.ir.kernel import Store
 from fusetir.ir.node import Node, Substitution, derived, walk
 from fusetir.ir.reductions import Reduction, outside_reductions, reductions_in, unconditional
-from fusetir.ir.values import Choose, Load, Op, Value
+from fusetir.ir.values import FALSE, TRUE, Choose, Load, Op, Value, all_of, at_least, below, least
 
 MOST_KEEPING_REGISTERS = 128
 """For a thread that keeps its part of a row, so that a processor still holds 512 threads."""
 STREAMED_BYTES = 128
 """Of registers for the elements in flight in one turn over a row that is not kept."""
-MOST_STREAMED_STEPS = 8
+MOST_IRREGULAR_STEPS = 8
+"""In one turn, if each step needs a test or an address of its own."""
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,11 @@ class Sweep:
     @property
     def reductions(self) -> list[Reduction]:
         return [part for part, _ in self.parts if isinstance(part, Reduction)]
+
+    @property
+    def is_regular(self) -> bool:
+        """Whether it runs along one axis, to an end that is known."""
+        return bool(self.limit.constant) and all(len(axes) == 1 for _, axes in self.parts)
 
     def step_bytes(self, lanes: int) -> int:
         return max(register_bytes(loads, axes, lanes) for loads, axes in self._loads)
@@ -75,11 +81,18 @@ class Teams:
     def lanes_along(self, sweep: Sweep) -> int:
         return 1 if self.lanes_are_rows or sweep.length.constant == 1 else self.lanes
 
+    def shift_of(self, sweep: Sweep) -> Index | int:
+        """How many elements before the row its first vector starts."""
+        return 0 if self.misalignment is None or self.lanes_along(sweep) == 1 else self.misalignment
+
+    def slack_of(self, sweep: Sweep) -> int:
+        """The most that the shift can be."""
+        return 0 if self.misalignment is None else self.lanes_along(sweep) - 1
+
     def steps_over(self, sweep: Sweep) -> Index:
         """How many vectors each member takes."""
-        lanes = self.lanes_along(sweep)
-        slack = 0 if self.misalignment is None else lanes - 1
-        return (sweep.length + slack).ceil_div(self.members * lanes)
+        reach = sweep.length + self.slack_of(sweep)
+        return reach.ceil_div(self.members * self.lanes_along(sweep))
 
     def keeps(self, sweep: Sweep) -> bool:
         """Whether a member's elements fit in its registers."""
@@ -95,7 +108,8 @@ class Teams:
         if all(map(self.keeps, alike)):
             return needed
         room = STREAMED_BYTES // max(each.step_bytes(self.lanes) for each in alike)
-        return 1 << (max(min(room, needed, MOST_STREAMED_STEPS), 1).bit_length() - 1)
+        room = room if all(each.is_regular for each in alike) else min(room, MOST_IRREGULAR_STEPS)
+        return 1 << (max(min(room, needed), 1).bit_length() - 1)
 
 
 def sweeps_of(anatomy: Anatomy) -> tuple[Sweep, ...]:
@@ -125,9 +139,14 @@ class _Pass:
     tile: Tile
     turn: Axis
     """The loop round the tile, of one turn if the row is kept."""
-    turns: Index
+    reach: Index
+    """How many elements the turns must cover."""
     accumulators: list[Accumulator]
     assignments: list[Assignment]
+
+    def write(self, code: Code, tile: Tile, turn: Index) -> None:
+        place = Substitution({self.turn: turn})
+        write_tile(code, tile.mapped(place), [(place(a), place(b)) for a, b in self.assignments])
 
 
 class SweepWriter:
@@ -151,25 +170,37 @@ class SweepWriter:
             with self.code.unrolled(self.row_lane):
                 for accumulator in each.accumulators:
                     self.code.assign(zip(accumulator.totals, accumulator.inits, strict=True))
-            with self.code.loop(each.turn, each.turns):
-                write_tile(self.code, each.tile, each.assignments)
+            with self.code.when(TRUE if each.accumulators else below(*self.team_exists)):
+                self._take_turns(each)
             self.team.combine(self.code, each.accumulators)
+
+    def _take_turns(self, sweep: _Pass) -> None:
+        """A ragged last turn is written by itself, so that the others need not test for the end."""
+        code, tile, turns = self.code, sweep.tile, sweep.turn.extent
+        if turns.constant == 1:
+            write_tile(code, tile, sweep.assignments)
+            return
+        elements = points(tile.axes) // self.teams.rows_per_team * self.teams.members
+        whole = sweep.reach // elements
+        turn = Axis.fresh(turns if whole.constant is None else whole)
+        with code.loop(turn, whole):
+            is_shifted = self.teams.misalignment is not None
+            sweep.write(code, tile if is_shifted else replace(tile, limits=()), turn.index)
+        has_rest = all_of([at_least(whole, 0), below(whole * elements, sweep.reach)])
+        if has_rest is not FALSE:
+            with code.when(has_rest):
+                sweep.write(code, tile, code.clamped(whole, turns))
 
     def _place(self, sweep: Sweep) -> _Pass:
         turn, step, lane = self._coordinates(sweep)
         lanes, member = self.teams.lanes_along(sweep), self.team.member
         at_row = Substitution(self.at_row)
         (position,) = Layout.of([turn, step, across(member), lane if lanes > 1 else 1]).position
-        if lanes > 1 and self.teams.misalignment is not None:
-            position -= at_row(self.teams.misalignment)
+        position -= at_row(Index.of(self.teams.shift_of(sweep)))
         limit = at_row(sweep.limit)
         limits = [(position, sweep.length), (position, limit)]
-        turns = turn.extent
-        if limit is not sweep.length:
-            turns = (limit + lanes - 1).ceil_div(step.extent.typical * self.teams.members * lanes)
-        if not sweep.reductions:
-            limits.append(self.team_exists)
-        placed = _Pass(Tile((step,), lane, tuple(limits)), turn, turns, [], [])
+        reach = least(limit, sweep.length) + self.teams.slack_of(sweep)
+        placed = _Pass(Tile((step,), lane, tuple(limits)), turn, reach, [], [])
         with_results = Substitution(self.results)
         for part, axes in sweep.parts:
             place = Substitution(self.at_row | unflatten(position, axes))
@@ -210,7 +241,7 @@ class SweepWriter:
     def _hand_on(self, earlier: _Pass, later: Sequence[_Pass]) -> None:
         """Keep in registers the largest parts of the terms that later passes need again."""
         tile = earlier.tile
-        alike = [each for each in later if each.tile.limits[:2] == tile.limits[:2]]
+        alike = [each for each in later if each.tile.limits == tile.limits]
         if earlier.turn.extent.constant != 1 or not alike:
             return
         terms = (term for accumulator in earlier.accumulators for term in accumulator.terms)

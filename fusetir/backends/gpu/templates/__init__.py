@@ -3,6 +3,7 @@
 from fusetir.backends.gpu.template import Template
 from fusetir.backends.gpu.templates.column import Column
 from fusetir.backends.gpu.templates.contraction import Contraction
+from fusetir.backends.gpu.templates.lines import Lines
 from fusetir.backends.gpu.templates.map import Map
 from fusetir.backends.gpu.templates.plain import Plain
 from fusetir.backends.gpu.templates.register_attention import RegisterAttention
@@ -25,6 +26,7 @@ TEMPLATES: tuple[type[Template], ...] = (
     RunningTotals,
     Transpose,
     Map,
+    Lines,
     Column,
     Row,
     SlidingWindow,

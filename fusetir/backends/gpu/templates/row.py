@@ -1,6 +1,7 @@
 """Reductions along the contiguous axis, and what consumes them: norms, softmax, matrix by vector.
 
-A team of neighbouring threads, from one to a whole block, reads its row in 16-byte vectors.
+A team of neighbouring threads, from one to a whole block, reads its row in 16-byte vectors. Rows
+that are not aligned are read in narrower ones, or if they are long, from the vector they start in.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from fusetir.analysis.accesses import (
+    aligned_lanes,
     in_memory_order,
     in_vectors,
     points,
@@ -28,7 +30,7 @@ LINE_THREADS = 8
 """Threads whose vectors make up one 128-byte cache line."""
 SMALLEST_BLOCK = 128
 LARGEST_BLOCK = 1024
-SHORTEST_SHIFTED_ROW = 16
+SHORTEST_SHIFTED_ROW = 1024
 """In vectors. On a shorter row the two ragged ends would cost more than vectors save."""
 
 
@@ -41,7 +43,11 @@ class Row(ReducingTemplate):
         return super().why_outclassed()
 
     def arrangements(self) -> Iterator[TileChoices]:
-        device, (lanes, _) = self.device, self._vectors
+        for lanes in self._vectors:
+            yield from self._arrangements(lanes)
+
+    def _arrangements(self, lanes: int) -> Iterator[TileChoices]:
+        device = self.device
         most = min(device.block_of(LARGEST_BLOCK), power_of_two_from(-(-self.length // lanes)))
         fewest = min(LINE_THREADS, most)
         if self.is_open:
@@ -57,33 +63,33 @@ class Row(ReducingTemplate):
                 yield tile
 
     def teams(self, tile: TileChoices) -> Teams:
-        return Teams(tile["members"], tile["teams"], tile["lanes"], False, self._vectors[1])
+        return Teams(
+            tile["members"], tile["teams"], tile["lanes"], False, self._vectors[tile["lanes"]]
+        )
 
     @derived
-    def _vectors(self) -> tuple[int, Index | None]:
+    def _vectors(self) -> dict[int, Index | None]:
         return _vectors(self.anatomy, self.device)
 
 
-def _vectors(anatomy: Anatomy, device: Device) -> tuple[int, Index | None]:
-    """How many lanes a vector has, and how far into one each row starts."""
+def _vectors(anatomy: Anatomy, device: Device) -> dict[int, Index | None]:
+    """How many lanes a vector may have, and how far into such a vector each row starts."""
     load = anatomy.main_load
     reduction = next(
         (r for r in anatomy.kernel.reductions if load and load.free & set(r.axes)), None
     )
     if load is None or reduction is None:
-        return 1, None
+        return {1: None}
     axes = in_memory_order(reduction.axes, load)
 
-    def width(lanes: int, shift: Index | int = 0) -> int:
-        return vector_width(*in_vectors(load, axes, lanes, shift))
-
     lanes = widest_lanes([load], device.lanes)
+    aligned = aligned_lanes(load, axes, lanes)
+    is_long = (reduction.length.constant or 0) >= SHORTEST_SHIFTED_ROW * lanes
+    stores_along_one_axis = all(len(anatomy.own_axes(s)) <= 1 for s in anatomy.kernel.stores)
     # Half vectors should draw the same bandwidth, and leave the other tensors aligned with this.
-    if 2 * width(lanes) < lanes and reduction.length.typical >= SHORTEST_SHIFTED_ROW * lanes:
+    if 2 * aligned < lanes and is_long and stores_along_one_axis:
         shift = Substitution(dict.fromkeys(axes, Index.of(0)))(load).offset % lanes
         is_index = all(isinstance(atom, Axis) or not atom.free for atom in load.offset.children)
-        if is_index and width(lanes, shift) == lanes:
-            return lanes, shift
-    while width(lanes) < lanes:
-        lanes //= 2
-    return lanes, None
+        if is_index and vector_width(*in_vectors(load, axes, lanes, shift)) == lanes:
+            return {lanes: shift, aligned: None}
+    return {aligned: None}

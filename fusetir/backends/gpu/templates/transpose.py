@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from fusetir.analysis.accesses import (
+    aligned_lanes,
     bytes_touched,
     contiguous_run,
     largest,
@@ -33,6 +34,7 @@ from fusetir.ir.values import Load
 from fusetir.partition.backend import Candidate
 from fusetir.report import Reason
 
+BANK_BYTES = 4
 SIDES = (64, 32)
 SHORTEST_SIDE = 12
 """Below this most of a square would be empty, and the cache serves a plain map well."""
@@ -61,9 +63,10 @@ class Transpose(Template):
     def candidates(self) -> Iterator[Candidate]:
         loads, read, written = self._crossing.loads, self._crossing.read, self._crossing.written
         threads = self.device.block_of(THREADS)
-        element_bytes = sum(self.device.bytes_in_a_block(load.tensor.stored_type) for load in loads)
+        element_bytes = sum(map(self._bytes_of, loads))
         for side in SIDES:
-            shared_bytes, elements = side * (side + 1) * element_bytes, side * side // threads
+            shared_bytes = side * sum(self._pitch(side, a) * self._bytes_of(a) for a in loads)
+            elements = side * side // threads
             if side > SIDES[-1] and shared_bytes > MOST_SQUARE_BYTES:
                 continue
             reading, writing = self._lanes(side)
@@ -77,7 +80,11 @@ class Transpose(Template):
             work = work.plus(filling, elements / reading)
             held = [load.tensor for load in loads]
             work = work.plus(storing.work(side // writing, held), elements / writing)
-            live = elements * element_bytes // REGISTER_BYTES
+            live = (
+                elements
+                * max(element_bytes, len(loads) * REGISTER_BYTES // reading)
+                // REGISTER_BYTES
+            )
             yield self.priced(
                 {"side": side}, (threads, 1), work, live_registers=live, shared_bytes=shared_bytes
             )
@@ -90,9 +97,9 @@ class Transpose(Template):
         at_batch, spans = self._tiling(side).at(grid.block)
         reading, writing = (Layout.dealt(side, side, grid.threads, n) for n in self._lanes(side))
         reading = reading.transposed
-        # One spare element in each line spreads a column of the square over all the banks.
-        pitch, from_shared, stagings = side + 1, {}, []
+        from_shared, stagings = {}, []
         for load in self._crossing.loads:
+            pitch = self._pitch(side, load)
             square = code.array("square", load.dtype, side * pitch, scope="shared", widened=False)
             filled, from_shared[load] = (
                 square[written * pitch + read]
@@ -124,8 +131,17 @@ class Transpose(Template):
     def _lanes(self, side: int) -> list[int]:
         """Of the vectors that are read, and of those that are written."""
         most = min(self.device.lanes, side * side // self.device.block_of(THREADS))
-        accesses = max(self._crossing.loads, key=bytes_touched), self.kernel.stores[0].target
-        return [widest_lanes([access], most) for access in accesses]
+        load, target = max(self._crossing.loads, key=bytes_touched), self.kernel.stores[0].target
+        sides = (load, self._crossing.read), (target, self._crossing.written)
+        return [aligned_lanes(access, run, widest_lanes([access], most)) for access, run in sides]
+
+    def _pitch(self, side: int, load: Load) -> int:
+        """Spare elements in each line spread a column of the square over all the banks."""
+        lines_apart = self._lanes(side)[1]
+        return side + max(BANK_BYTES // (lines_apart * self._bytes_of(load)), 1)
+
+    def _bytes_of(self, load: Load) -> int:
+        return self.device.bytes_in_a_block(load.tensor.stored_type)
 
 
 def _find_crossing(kernel: Kernel) -> _Crossing | Reason:
