@@ -261,7 +261,9 @@ class Code(Expressions):
             repeats = position > 0 and arg is op.args[0] and op.name not in ("add", *PRODUCTS)
             scales = op.name in (*PRODUCTS, "tirx.pow") or op.name in DIVISIONS
             may_fold = arg.value == 0 if isinstance(arg, Const) else not arg.reads_memory
-            if (repeats and is_float(arg.dtype)) or (scales and may_fold):
+            # CUDA's reinterpretation takes an address, which a literal does not have.
+            takes_bits = op.name == "tf32" and not arg.reads_memory
+            if (repeats and is_float(arg.dtype)) or (scales and may_fold) or takes_bits:
                 operands[position] = self._in_register(operand)
         return operands
 
