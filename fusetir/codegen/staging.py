@@ -48,6 +48,7 @@ class Staging:
     def deliver(self) -> None:
         """Finish the last request. The later this is, the more of memory's latency is hidden."""
         write_tile(self._code, self._layout.tile, self._undelivered)
+        self._undelivered = []
 
     def fill(self, spans: Sequence[Span], target: Load) -> None:
         """Both steps at once, for a kernel that has nothing to do between them."""

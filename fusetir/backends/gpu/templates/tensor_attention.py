@@ -288,6 +288,9 @@ class _Writer(AttentionWriter):
         if self.stages > 1:
             self._request(self.key, turns, step + 1)
         self._request(self.value, turns, step + (self.stages - 1))
+        if self.stages == 1 and min(self.slices.bounds[1], turns.count.bounds[1]) == 1:
+            # With no loop, TVM would lay values that come later over keys that are being read.
+            self.value.deliver()
         with self.code.unrolled(self.head):
             queries = self._load_queries(self.held) if isinstance(self.held, Ring) else self.held
             self._multiply(self.scores.tensor, queries, self.key, step, self.head)
