@@ -53,7 +53,7 @@ KERNELS = {
         *(half(2, 67, 70), half(2, 70, 67)),
     ),
     "row": (op.nn.softmax, lambda x: softmax(x, -1), (3, 2500)),
-    "long unaligned row": (op.nn.softmax, lambda x: softmax(x, -1), (3, 4099)),
+    "long unaligned row": (op.nn.softmax, lambda x: softmax(x, -1), (3, 16_387)),
     "column": (lambda x: op.nn.softmax(x, 0), lambda x: softmax(x, 0), (300, 36)),
     "scan": (lambda x: op.cumsum(x, 1), lambda x: np.cumsum(x, 1), (3, 300)),
     "split-row": (op.max, np.max, (33_001,)),

@@ -30,7 +30,7 @@ LINE_THREADS = 8
 """Threads whose vectors make up one 128-byte cache line."""
 SMALLEST_BLOCK = 128
 LARGEST_BLOCK = 1024
-SHORTEST_SHIFTED_ROW = 1024
+SHORTEST_SHIFTED_ROW = 4096
 """In vectors. On a shorter row the two ragged ends would cost more than vectors save."""
 
 
