@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from fusetir.analysis.accesses import bytes_touched, points
+from fusetir.analysis.accesses import bytes_touched, in_vectors, largest, points, vector_width
 from fusetir.analysis.products import Product
 from fusetir.analysis.quantised import holds_codes
 from fusetir.backends.gpu.components.products import NOT_A_PRODUCT
@@ -52,6 +52,14 @@ class Layer:
     def is_quantised(self) -> bool:
         loads = (load for load in loads_in(self.weights) if self.depth in load.free)
         return any(holds_codes(load.dtype) and load.free & {*self.columns} for load in loads)
+
+    @derived
+    def is_unaligned(self) -> bool:
+        """Whether its weights are plain, and can be loaded only one at a time."""
+        load, sides = largest(loads_in(self.weights)), ((self.depth,), self.columns)
+        if self.is_quantised or load is None:
+            return False
+        return all(vector_width(*in_vectors(load, axes, 2)) == 1 for axes in sides)
 
     @property
     def _weightiness(self) -> tuple[bool, int]:

@@ -102,12 +102,6 @@ class Stream:
         words = max(self.moving, key=lambda each: each.bytes, default=None)
         return words is not None and self._is_turned(words)
 
-    @property
-    def narrow_loads(self) -> int:
-        """Those for one run that fill only part of a register."""
-        narrow = (each for each in self.moving if each.bytes < REGISTER_BYTES * each.instructions)
-        return sum(each.instructions for each in narrow) * points([self.own_group])
-
     def work(self, runs: int, groups: int) -> Work:
         """To fetch one run, in a warp whose threads have so many neighbouring runs and groups."""
         total = Work()

@@ -48,9 +48,8 @@ class RegisterStream(StreamTemplate):
         if (reason := super().why_not()) is not None:
             return reason
         layer = self.layer
-        if self.device.has_tensor_cores and half_operands(layer.activation, *layer.weights):
-            return TENSOR_CORES_ARE_FASTER
-        return None
+        is_for_cores = half_operands(layer.activation, *layer.weights) and not layer.is_unaligned
+        return TENSOR_CORES_ARE_FASTER if self.device.has_tensor_cores and is_for_cores else None
 
     def candidates(self) -> Iterator[Candidate]:
         threads, rows = self.device.block_of(THREADS), min(points(self.layer.rows), MOST_ROWS)
@@ -78,11 +77,16 @@ class RegisterStream(StreamTemplate):
     @derived
     def portion(self) -> int:
         """The fewest terms that are both whole words and whole vectors of the activations."""
+        if self.layer.is_unaligned:
+            return 1
         lanes = widest_lanes(loads_in([self.layer.activation]), self.device.lanes)
         return math.lcm(lanes, terms_in_a_word(self.weights[0], self.layer.depth))
 
     @derived
     def run(self) -> int:
+        """Unaligned weights are taken singly, so that a warp's loads share their lines."""
+        if self.layer.is_unaligned:
+            return 1
         return math.lcm(longest_run(self.weights[0], self.layer.depth), self.portion)
 
     def _work(self, tile: TileChoices, teams: int) -> Work:

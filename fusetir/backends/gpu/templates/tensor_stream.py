@@ -64,8 +64,6 @@ FETCHED_REGISTERS = 40
 """For the runs of one turn. As many again take those of the next turn, which are on their way."""
 ROWS_READ_AHEAD = 32
 """By ptxas. Each takes a register."""
-NARROW_LOADS_IN_FLIGHT = 16
-"""Of single halves. A thread must wait for them to put them in pairs."""
 STEPS = (4, 2, 1)
 STAGES = 2
 TURNS_PRICED = 2
@@ -84,6 +82,8 @@ class TensorStream(StreamTemplate):
             return reason
         if self._halves is None:
             return NO_TENSOR_CORES
+        if self.layer.is_unaligned:
+            return Reason("unaligned-weights", "each load of a warp would touch eight lines")
         if self.anatomy.length < ROW_LANES * self.portion:
             return Reason("short-sum", "its sum is shorter than what a warp takes at once")
         return None
@@ -168,8 +168,6 @@ class TensorStream(StreamTemplate):
         each = each.plus(Work(self._unpacking), own * run)
         stream = self.stream(tile["own"], run)
         each = each.plus(stream.work(ROW_LANES, CORE_ROWS)).plus(Work(stream.registers))
-        if not self.layer.is_quantised:
-            each = each.plus(Work(waits=stream.narrow_loads / NARROW_LOADS_IN_FLIGHT))
         depth = tile["steps"] * tile["warps"] * share
         turns, chunks = -(-length // depth), tile["rows"] * depth / CHUNK / threads
         exist = min(points(self.layer.rows) / tile["rows"], 1)
