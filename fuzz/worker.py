@@ -141,6 +141,7 @@ def _ending(exit_code: int) -> str:
 
 def _serve(pipe: Connection, subject: Subject) -> None:
     os.setpgrp()  # Ctrl-C is for the campaign, which then ends its children.
+    os.environ["TVM_BIND_THREADS"] = "0"  # Or TVM would bind every child to the same cores.
     # TVM's native warnings would tear the progress bar.
     with open(os.devnull, "w") as nowhere:
         os.dup2(nowhere.fileno(), 1)

@@ -13,6 +13,8 @@ NEED_KERNELS = [
     "test_stages.py",
 ]
 collect_ignore = [] if SUPPORTS_KERNELS else NEED_KERNELS
+# Or TVM would bind every worker, and the compilers that it starts, to the same cores.
+os.environ["TVM_BIND_THREADS"] = "0"
 
 
 @pytest.fixture(autouse=True, scope="session")

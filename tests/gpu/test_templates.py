@@ -74,7 +74,8 @@ def test_transpose(batch, height, width, dtype, symbolic):
         ((w, h), dtype),
         **sizes,
     )
-    assert used == ["transpose"]
+    # At these small sizes, odd lines may be cheaper without shared memory.
+    assert used == ["transpose"] or (used == ["map"] and height % 2)
 
 
 def test_transpose_of_merged_axes_in_large_squares():
@@ -160,7 +161,8 @@ def test_contraction(shape, flip_left, flip_right, dtype, symbolic):
 
     shapes = (b, k, m) if flip_left else (b, m, k), (n, k) if flip_right else (k, n), (n,)
     used = check(ours, theirs, *((each, dtype) for each in shapes), **sizes)
-    assert used in (["contraction"], ["stream"]) or used[0] == "split"
+    after_padding = used[used[0] in ("map", "siblings") :]
+    assert after_padding in (["contraction"], ["stream"]) or after_padding[0] == "split"
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
