@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from fusetir.analysis.accesses import (
     VECTOR_BYTES,
+    bytes_touched,
     contiguous_run,
     in_memory_order,
     in_vectors,
@@ -29,6 +30,10 @@ from fusetir.ir.values import FALSE, Const, Load, PaddedTensor, Value, apply, be
 
 LINE_BYTES = 128
 """Of the caches. A slice that straddled two of their lines would take nearly twice as long."""
+ONE_TILE = 128
+"""Rows or columns. Against so few, an operand is fetched only once anyway."""
+CACHED_BYTES = 16 << 20
+"""Of an operand whose copy stays in the second-level cache, and so is worth making even then."""
 
 _Padding = tuple[list[Store], dict[Node, Node]]
 """The stores of the copy, and what to replace in the product."""
@@ -50,9 +55,14 @@ def with_padded_operands(anatomy: Anatomy) -> tuple[Kernel, Kernel] | None:
 
 def _padded_matrices(product: Product, operands: Sequence[Value]) -> _Padding:
     stores, replacements = [], dict[Node, Node]()
-    for operand, width in zip(operands, (product.rows, product.columns), strict=True):
+    sides = product.rows, product.columns
+    for operand, width, other in zip(operands, sides, sides[::-1], strict=True):
+        if not isinstance(operand, Load):
+            continue
+        if volume(other).bounds[1] <= ONE_TILE and bytes_touched(operand) > CACHED_BYTES:
+            continue
         for line in product.reduction.axes, width:
-            if isinstance(operand, Load) and _is_a_ragged_line(operand, line):
+            if _is_a_ragged_line(operand, line):
                 store, replacements[operand] = _padded(
                     operand, line, LINE_BYTES // operand.tensor.itemsize
                 )

@@ -12,7 +12,7 @@ from tvm.relax import op
 from fusetir.backends.gpu.backend import GpuBackend
 from fusetir.backends.gpu.device import Device
 from fusetir.backends.gpu.templates import TEMPLATES
-from fusetir.backends.schedule import plan_schedule, write_function
+from fusetir.backends.schedule import plan_schedule, with_offers, write_function
 from fusetir.partition.backend import Candidate
 from fusetir.passes.scheduling.selection import read_program
 from fusetir.passes.stages import Stages
@@ -63,6 +63,12 @@ KERNELS = {
         lambda w, x: x @ w.T,
         *(half(72, 136), half(66, 136)),
     ),
+    "unaligned lines": (
+        lambda w, x: op.linear(x, w),
+        lambda w, x: x @ w.T,
+        *(half(40, 131), half(9, 131)),
+    ),
+    "unaligned stream": (op.matmul, np.matmul, half(3, 101), half(101, 333)),
     "convolution": (
         lambda x, w: op.nn.conv2d(x, w, padding=1),
         lambda x, w: conv(x, w, pad=1),
@@ -91,7 +97,7 @@ def schedule_of(function, *specs):
 
 def with_every_candidate(schedule):
     """A module whose `main` gives the kernel's result once for each candidate."""
-    (kernel,), (offer, *_) = schedule.partition.steps, schedule.offers
+    offer, *_ = schedule.offers
     *given, result = (
         relax.TensorType(list(p.shape), str(p.dtype)) for p in schedule.program.function.params
     )
@@ -103,7 +109,7 @@ def with_every_candidate(schedule):
         for candidate in splits.values() or offer.candidates:
             stored = Candidate.from_dict(json.loads(json.dumps(candidate.to_dict())))
             assert stored == candidate
-            chosen = replace(schedule, launches=BACKEND.launches(kernel, stored))
+            chosen = with_offers(schedule, [replace(offer, candidates=(stored,))], BACKEND)
             written = s_tir.renew_defs(write_function(chosen, BACKEND, takes_scratch=False))
             results.append(
                 builder.emit(relax.call_tir(builder.add_func(written, "f"), params, result))

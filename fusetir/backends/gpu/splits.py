@@ -7,6 +7,7 @@ import math
 from fusetir.analysis.accesses import bytes_touched, points
 from fusetir.analysis.anatomy import Anatomy
 from fusetir.analysis.products import LONGEST_PERIOD, depth_axes, window_of
+from fusetir.backends.gpu.components.layers import Layer
 from fusetir.backends.gpu.components.slices import DEPTHS
 from fusetir.backends.gpu.device import Device
 from fusetir.codegen.dialect import CUDA_WARP
@@ -14,6 +15,7 @@ from fusetir.ir.index import TYPICAL_SIZE, Index, volume
 from fusetir.ir.kernel import Kernel
 from fusetir.ir.node import derived
 from fusetir.ir.values import least
+from fusetir.rewrites.padding import ONE_TILE
 from fusetir.rewrites.splitting import split, splittable
 
 BUSY_ENOUGH = 2 / 3
@@ -55,7 +57,7 @@ class Splits:
         if not anatomy.kernel.reductions:
             return
         blocks, wanted = _blocks(anatomy), _wanted_blocks(anatomy, device)
-        if blocks > BUSY_ENOUGH * device.processors and not _is_decoding(anatomy):
+        if blocks > BUSY_ENOUGH * device.processors and not _is_streaming(anatomy):
             return
         most = min(wanted // blocks, _most_parts(anatomy, blocks))
         if most < 2 or (whole := splittable(anatomy)) is None:
@@ -113,6 +115,14 @@ def _is_decoding(anatomy: Anatomy) -> bool:
     """
     found = anatomy.attention
     return found is not None and volume(found.queries).bounds[1] <= TYPICAL_TILE
+
+
+def _is_streaming(anatomy: Anatomy) -> bool:
+    """Whether it decodes, or multiplies one tile of rows by weights that are loaded singly."""
+    if (product := anatomy.product) is None or product.reduction.axes[1:]:
+        return _is_decoding(anatomy)
+    layer = Layer.of([product])
+    return points(layer.rows) <= ONE_TILE and layer.is_unaligned
 
 
 def _wanted_blocks(anatomy: Anatomy, device: Device) -> int:

@@ -47,12 +47,14 @@ FRAGMENT_WORK = Work(instructions=2, lines=CHUNK_LINES)
 """One `ldmatrix`, and its address."""
 PAIRS_WORK = Work(instructions=4)
 """More for a fragment that is loaded in pairs."""
+SHORTEST_PIECED_LINE = 64
+"""Elements. In a shorter line, most of a warp's pieces would not exist."""
 PERIODIC_GATHER = 6
 """Instructions for each element under a period: a test, a load, and packing it into a chunk."""
 
 
 class Order(Enum):
-    """How a slice is dealt out to threads, each of which takes whole chunks."""
+    """How a slice is dealt out to threads."""
 
     ALONG_DEPTH = auto()
     ALONG_WIDTH = auto()
@@ -140,6 +142,19 @@ class Operand:
         return Order.ALONG_WIDTH if has_vectors else Order.GATHERED
 
     @derived
+    def piece(self) -> int:
+        """Neighbouring elements that one thread takes. Usually they are a chunk.
+
+        But the chunks of unaligned lines would take many loads, each spread over many cache lines.
+        """
+        load, depth = self._load, self.depth_axes
+        if load is None or self.order is not Order.ALONG_DEPTH or len(depth) != 1:
+            return self.chunk
+        if step(load, depth[0]) != 1 or depth[0].extent.bounds[1] < SHORTEST_PIECED_LINE:
+            return self.chunk
+        return vector_lanes(load, depth, self.chunk)
+
+    @derived
     def window(self) -> int:
         return window_of(self.value, self.depth_axes)
 
@@ -148,32 +163,35 @@ class Operand:
     ) -> Work:
         """Of one thread, to bring a slice into shared memory."""
         if self.order is Order.GATHERED:
-            count = self._chunk.work().instructions
+            count = self._piece.work().instructions
             if is_periodic:
-                count = self.chunk * PERIODIC_GATHER + self._chunk.on_loaded_values
+                count = self.chunk * PERIODIC_GATHER + self._piece.on_loaded_values
             # A warp's elements straddle two lines, and the first-level cache serves overlaps.
-            loads = self.chunk * len(self._chunk.loaded)
-            chunk = Work(count, 2 * loads, self.itemsize * loads / math.sqrt(self.window))
+            loads = self.chunk * len(self._piece.loaded)
+            piece = Work(count, 2 * loads, self.itemsize * loads / math.sqrt(self.window))
         else:
             run = slicing.depth if slicing.period == 1 else slicing.run
             line = width if self.order is Order.ALONG_WIDTH else run
-            chunk = self._chunk.work(line // self.chunk)
+            piece = self._piece.work(line // self.piece)
+        if self.piece < self.chunk:
+            # Each load straddles two lines.
+            piece = piece.plus(Work(lines=piece.lines))
         if not self.is_copied:
-            chunk = chunk.plus(Work(1, CHUNK_LINES))
-        return Work().plus(chunk, width * slicing.depth / self.chunk / threads)
+            piece = piece.plus(Work(1, CHUNK_LINES * self.piece / self.chunk))
+        return Work().plus(piece, width * slicing.depth / self.piece / threads)
 
     @derived
     def _load(self) -> Load | None:
         return largest(loads_in([self.value]))
 
     @derived
-    def _chunk(self) -> VectorWork:
+    def _piece(self) -> VectorWork:
         width, depth = self.width_axes, self.depth_axes
         lines, line = (depth, width) if self.order is Order.ALONG_WIDTH else (width, depth)
-        if volume(line).exact_div(self.chunk) is None and self.order is not Order.GATHERED:
-            # Each line starts a chunk afresh, wherever the one before it ended.
-            return VectorWork([self.value], line, self.chunk, loops=lines)
-        return VectorWork([self.value], lines + line, self.chunk)
+        if volume(line).exact_div(self.piece) is None and self.order is not Order.GATHERED:
+            # Each line starts a piece afresh, wherever the one before it ended.
+            return VectorWork([self.value], line, self.piece, loops=lines)
+        return VectorWork([self.value], lines + line, self.piece)
 
 
 def vector_lanes(access: Load, axes: Sequence[Axis], chunk: int = CHUNK) -> int:
@@ -250,8 +268,8 @@ class Ring:
 
     def request(self, stage: Index, width: Span, depth: Span) -> None:
         """Start to fill `stage`. `deliver` must follow."""
-        (line, within), lane = self._layout.position, self._layout.tile.lane
-        target = self.shared[self._address(stage, line, within // self.chunk) + lane]
+        line, within = self._layout.position
+        target = self.shared[self._address(stage, line, within // self.chunk) + within % self.chunk]
         self._staging.request((width, depth), target)
 
     def deliver(self) -> None:
@@ -314,7 +332,7 @@ class Ring:
         """The line of a slice that each of a thread's elements is in, and where in it."""
         threads = self.grid.threads
         if self.order is not Order.GATHERED:
-            return Layout.dealt(self.lines, self.pitch, threads, self.chunk)
+            return Layout.dealt(self.lines, self.pitch, threads, self.operand.piece)
         teams, chunk = Index.of(threads.count).typical // self.lines, self.chunk
         return Layout.of(
             [Across(threads.index % self.lines, self.lines)],

@@ -36,6 +36,8 @@ MOST_ROWS = 4
 """Of one block."""
 OWN_COLUMNS = (4, 2, 1)
 FEWEST_MEMBERS = 8
+UNROLLED_TURNS = 4
+"""Of single terms, whose loads nvcc starts together."""
 
 
 class RegisterStream(StreamTemplate):
@@ -48,15 +50,18 @@ class RegisterStream(StreamTemplate):
         if (reason := super().why_not()) is not None:
             return reason
         layer = self.layer
-        is_for_cores = half_operands(layer.activation, *layer.weights) and not layer.is_unaligned
-        return TENSOR_CORES_ARE_FASTER if self.device.has_tensor_cores and is_for_cores else None
+        if layer.is_unaligned and self.anatomy.product is None:
+            return None
+        if self.device.has_tensor_cores and half_operands(layer.activation, *layer.weights):
+            return TENSOR_CORES_ARE_FASTER
+        return None
 
     def candidates(self) -> Iterator[Candidate]:
         threads, rows = self.device.block_of(THREADS), min(points(self.layer.rows), MOST_ROWS)
         most = min(power_of_two_from(self.anatomy.length // self.run), threads)
-        for own, members in itertools.product(
-            OWN_COLUMNS, powers_of_two(min(FEWEST_MEMBERS, most), most)
-        ):
+        # Single weights put few bytes on their way, so it takes more threads to keep memory busy.
+        owns = OWN_COLUMNS[1:] if self.layer.is_unaligned else OWN_COLUMNS
+        for own, members in itertools.product(owns, powers_of_two(min(FEWEST_MEMBERS, most), most)):
             stream, teams = self.stream(own, self.run), threads // members
             tile = {"rows": rows, "columns": teams * own, "own": own, "members": members}
             totals = rows * own * len(self.weights)
@@ -96,13 +101,13 @@ class RegisterStream(StreamTemplate):
         runs = CUDA_WARP // beside if stream.is_turned else beside
         unpacking = VectorWork(self.weights[:1], (*layer.columns, layer.depth), self.portion)
         products = columns * run * tile["rows"]
-        turn = Work(products, multiply_adds=products, waits=1).plus(
-            stream.work(runs, CUDA_WARP // runs)
-        )
+        turn = Work(products, multiply_adds=products, waits=1 if run > 1 else 1 / UNROLLED_TURNS)
+        turn = turn.plus(stream.work(runs, CUDA_WARP // runs))
         turn = turn.plus(Work(unpacking.on_loaded_values), columns * run / self.portion)
         reading = VectorWork([layer.activation], (*layer.rows, layer.depth), self.portion).work(1)
-        # Teams read the same activations, and each of a warp's runs is a line of its own.
-        reading = reading._replace(lines=reading.lines * runs / CUDA_WARP, cached_bytes=0)
+        # Teams read the same activations, and each of a warp's longer runs is a line of its own.
+        share = runs / CUDA_WARP if run > 1 else 1 / CUDA_WARP
+        reading = reading._replace(lines=reading.lines * share, cached_bytes=0)
         turn = turn.plus(reading, tile["rows"] * run / self.portion)
         rounds, totals = members.bit_length(), columns * tile["rows"]
         once = Work(2 * rounds * totals, rounds * totals, exchanges=rounds)
