@@ -1,7 +1,7 @@
 """The instructions of sm_80 and later that TIR cannot express, as small CUDA functions.
 
 Each takes an array and an offset, not an element's address, so that TVM keeps the array whole.
-TVM may declare a shared array as vectors, so offsets into one are applied after a cast.
+TVM may declare shared or scratch memory as vectors, so offsets into it are applied after a cast.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ _COPY = """
 template <class To, class From, class Offset>
 __device__ __forceinline__ void NAME(To&& to, int i, From&& from, Offset j, bool exists) {
   unsigned address = __cvta_generic_to_shared((ELEMENT*)to + i);
-  auto source = from + (exists ? j : 0);
+  auto source = (ELEMENT*)from + (exists ? j : 0);
   int bytes = exists ? 16 : 0;
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                : : "r"(address), "l"(source), "r"(bytes) : "memory");
