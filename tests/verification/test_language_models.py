@@ -102,3 +102,9 @@ def test_a_fault_in_one_variant_is_found_and_no_size_exceeds_its_bound():
     assert verdict.kernel == name and "rows = 1)" in verdict.message
     with pytest.raises(ValueError, match="rows is 41, and the function declares it at most 40"):
         verify(mod, sizes={"rows": 41})
+
+
+def test_long_sizes_do_not_blow_up_a_table_that_is_only_gathered_from():
+    mod = module(lambda pages, slots: op.take(pages, slots, 0), ("n", 2048), ((3,), "int32"))
+    tried = {kind for check in verify(mod).checks for kind in check.inputs}
+    assert {kind for kind in tried if kind.startswith("n =")} == {"n = 1030"}

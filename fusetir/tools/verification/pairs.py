@@ -20,14 +20,17 @@ from fusetir.tools.verification.roles import is_index
 from fusetir.tools.verification.unfused import Unfused
 from fusetir.tools.verification.variants import sizes_of_variants
 from fusetir.tools.verification.verdict import Check
-from fusetir.tools.verification.work import work_of
+from fusetir.tools.verification.work import elements_of_inputs, work_of
 
 _log = logging.getLogger(__name__)
 
 SAMPLE_WORK = 2**22
 """The CPU runner takes a few tenths of a second over this much."""
 MOST_GROWTH = 32
-"""Long sizes may multiply the work by this, or raise it to that of a sample."""
+"""Long sizes may multiply the work by this, or raise it to that of a sample.
+
+They may add no more elements than that to the inputs.
+"""
 
 
 @dataclass(frozen=True)
@@ -114,7 +117,8 @@ class Pair:
 
         def is_affordable(longer: Mapping[str, int]) -> bool:
             most = max(SAMPLE_WORK, MOST_GROWTH * work)
-            return work_of(unfused.lowered, unfused.entry, longer) <= most
+            added = elements_of_inputs(function, longer) - elements_of_inputs(function, sizes)
+            return max(work_of(unfused.lowered, unfused.entry, longer), added) <= most
 
         # A large product costs the most to run, and treats all numbers alike.
         with_floats = work <= SAMPLE_WORK or has_other_reductions(unfused.lowered)

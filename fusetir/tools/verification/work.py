@@ -1,5 +1,6 @@
 """How much a function computes: the stores that its loops make, one operator at a time."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -30,8 +31,25 @@ def work_of(mod: tvm.IRModule, entry: str, sizes: Mapping[str, int]) -> int:
                 known[key] = sum(work(f, _bind(mod[f], given, sizes)) for f, given in calls)
         return known[key]
 
-    variables = find([param.ty for param in mod[entry].params], ir.Var)
-    return work(entry, {var: sizes[var.name] for var in variables if var.name in sizes})
+    return work(entry, _by_variable(mod[entry], sizes))
+
+
+def elements_of_inputs(function: Any, sizes: Mapping[str, int]) -> int:
+    """A gather may read few of them, so they can far exceed the work."""
+    known = _by_variable(function, sizes)
+
+    def elements(ty: Any) -> int:
+        if isinstance(ty, ir.TupleType):
+            return sum(map(elements, ty.fields))
+        extents = _extents_of_type(ty) if isinstance(ty, relax.TensorType) else ()
+        return math.prod(_value(extent, known) for extent in extents)
+
+    return sum(elements(param.ty) for param in function.params)
+
+
+def _by_variable(function: Any, sizes: Mapping[str, int]) -> Sizes:
+    variables = find([param.ty for param in function.params], ir.Var)
+    return {var: sizes[var.name] for var in variables if var.name in sizes}
 
 
 def _calls(function: Any) -> Iterator[tuple[str, list[Any]]]:
