@@ -20,6 +20,8 @@ _PTX_TYPES = {
     "uint8": "u8",
 }
 _ELEMENTS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned"}
+COPY_SIZES = (4, 8, 16)
+"""The bytes that one `copy_async` can move. Both of its addresses must be multiples of them."""
 MULTIPLIED_BYTES = 32
 """Of each row of the left operand and each column of the right one, in one `multiply`."""
 
@@ -28,8 +30,8 @@ template <class To, class From, class Offset>
 __device__ __forceinline__ void NAME(To&& to, int i, From&& from, Offset j, bool exists) {
   unsigned address = __cvta_generic_to_shared((ELEMENT*)to + i);
   auto source = (ELEMENT*)from + (exists ? j : 0);
-  int bytes = exists ? 16 : 0;
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
+  int bytes = exists ? SIZE : 0;
+  asm volatile("cp.async.CACHE.shared.global [%0], [%1], SIZE, %2;"
                : : "r"(address), "l"(source), "r"(bytes) : "memory");
 }
 """
@@ -84,9 +86,13 @@ __device__ __forceinline__ unsigned NAME(unsigned a, unsigned b, unsigned c) {
 """
 
 
-def copy_async(code: Code, target: Load, source: Load, exists: Value) -> None:
-    """Start to copy 16 bytes from global to shared memory, or zeros unless `exists`."""
-    code.call(*_for_elements_of(target, "fusetir_copy_async", _COPY), [target, source], [exists])
+def copy_async(code: Code, target: Load, source: Load, size: int, exists: Value) -> None:
+    """Start to copy `size` bytes from global to shared memory, or zeros unless `exists`."""
+    # Only the widest copy may pass the first-level cache by.
+    cache = "cg" if size == max(COPY_SIZES) else "ca"
+    text = _COPY.replace("SIZE", str(size)).replace("CACHE", cache)
+    name = f"fusetir_copy_async_{size}"
+    code.call(*_for_elements_of(target, name, text), [target, source], [exists])
 
 
 def commit_copies(code: Code) -> None:

@@ -14,7 +14,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from itertools import starmap
 
-from fusetir.analysis.accesses import VECTOR_BYTES, vector_width
+from fusetir.analysis.accesses import points, vector_width
 from fusetir.codegen import ptx
 from fusetir.codegen.code import Assignment, Code
 from fusetir.codegen.layouts import Layout, Span
@@ -60,7 +60,7 @@ class Staging:
         return choose(exists, place(self._operand), Const(0, self._operand.dtype))
 
     def _copy(self, target: Load, value: Value) -> bool:
-        """Start asynchronous copies, if each vector of `value` is 16 bytes of memory or zeros."""
+        """Start asynchronous copies, if each vector of `value` is one aligned load or zeros."""
         tile = self._layout.tile
         if (padded := as_padded_load(value)) is None:
             return False
@@ -71,8 +71,10 @@ class Staging:
         # Its address is computed even where it does not exist, which a gather's cannot be.
         if tile.lane in exists.free or load.offset.reads_memory or load.tensor.widened:
             return False
-        if vector_width(load, tile.lane) * load.tensor.itemsize != VECTOR_BYTES:
+        lanes = points([tile.lane])
+        size = lanes * load.tensor.itemsize
+        if vector_width(load, tile.lane) != lanes or size not in ptx.COPY_SIZES:
             return False
         with self._code.unrolled(*tile.steps):
-            ptx.copy_async(self._code, first(target), first(load), exists)
+            ptx.copy_async(self._code, first(target), first(load), size, exists)
         return True

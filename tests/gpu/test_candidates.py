@@ -68,6 +68,7 @@ KERNELS = {
         lambda w, x: x @ w.T,
         *(half(40, 131), half(9, 131)),
     ),
+    "narrow copies": (op.matmul, np.matmul, half(40, 132), half(132, 70)),
     "unaligned stream": (op.matmul, np.matmul, half(3, 101), half(101, 333)),
     "convolution": (
         lambda x, w: op.nn.conv2d(x, w, padding=1),

@@ -10,7 +10,7 @@ namespace runner {
 namespace {
 
 constexpr int most_threads = 1024;
-Chunk* last_converted;
+Pointer<char> last_converted;
 
 int thread() { return (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x; }
 
@@ -27,13 +27,14 @@ template <class Part, class Work> void as_a_warp(Part& mine, Work work) {
   std::fill_n(parts + first, 32, nullptr);
 }
 
-Chunk* chunk_at(unsigned address) {
-  if (address != (unsigned)(unsigned long)last_converted) __builtin_trap();
-  return last_converted;
+template <class T> T* in_shared_memory(unsigned address) {
+  if (address != (unsigned)(unsigned long)last_converted.at) __builtin_trap();
+  return last_converted.checked<T>(last_converted.at, last_converted.line);
 }
 
 struct Copy {
-  Chunk* target;
+  void* target;
+  int size;
   Chunk contents;
 };
 std::vector<Copy> uncommitted[most_threads];
@@ -41,19 +42,26 @@ std::deque<std::vector<Copy>> batches[most_threads];
 
 }  // namespace
 
-unsigned long shared_address(Chunk* chunk) { return (unsigned long)(last_converted = chunk); }
+unsigned long shared_address(Pointer<char> pointer) {
+  return (unsigned long)(last_converted = pointer).at;
+}
 
 // A copy lands as late as it may, and spoils its target as early, so a missing wait or barrier shows.
-void start_copy(unsigned address, const Chunk* source) {
-  uncommitted[thread()].push_back({chunk_at(address), source ? *source : Chunk{}});
-  memset(chunk_at(address), poison, sizeof(Chunk));
+template <int Size> void start_copy(unsigned address, const Piece<Size>* source) {
+  Copy copy = {in_shared_memory<Piece<Size>>(address), Size, {}};
+  if (source) memcpy(&copy.contents, source, Size);
+  memset(copy.target, poison, Size);
+  uncommitted[thread()].push_back(copy);
 }
+template void start_copy(unsigned, const Piece<4>*);
+template void start_copy(unsigned, const Piece<8>*);
+template void start_copy(unsigned, const Piece<16>*);
 
 void commit_copies() { batches[thread()].emplace_back().swap(uncommitted[thread()]); }
 
 void wait_for_copies(int pending) {
   for (auto& mine = batches[thread()]; (int)mine.size() > pending; mine.pop_front())
-    for (const Copy& copy : mine.front()) *copy.target = copy.contents;
+    for (const Copy& copy : mine.front()) memcpy(copy.target, &copy.contents, copy.size);
 }
 
 // Lane l gives row l % 8 of matrix l / 8, and gets elements l % 4 * 2 and the next of row l / 4.
@@ -61,7 +69,7 @@ void load_matrices(unsigned* registers, unsigned address, bool transposed) {
   struct Request {
     const Chunk* row;
     unsigned* registers;
-  } mine = {chunk_at(address), registers};
+  } mine = {in_shared_memory<Chunk>(address), registers};
   as_a_warp(mine, [&](Request** lanes) {
     for (int m = 0; m < 4; m++) {
       auto at = [&](int r, int c) -> unsigned {

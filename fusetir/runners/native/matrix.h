@@ -10,9 +10,13 @@ struct alignas(16) Chunk {
   unsigned short halves[8];
 };
 
-// A 32-bit address in shared memory stands for the chunk that was last converted to one.
-unsigned long shared_address(Chunk* chunk);
-void start_copy(unsigned address, const Chunk* source);
+template <int Size> struct alignas(Size) Piece {
+  char bytes[Size];
+};
+
+// A 32-bit address in shared memory stands for the pointer that was last converted to one.
+unsigned long shared_address(Pointer<char> pointer);
+template <int Size> void start_copy(unsigned address, const Piece<Size>* source);
 void commit_copies();
 void wait_for_copies(int pending);
 void load_matrices(unsigned* registers, unsigned address, bool transposed);
@@ -46,9 +50,15 @@ template <class Left, class Right, class Total> void multiply(Fragments<Total>& 
 
 namespace ptx {
 
+template <int Size, class T> void cp_async(unsigned to, Pointer<T> from, int size, int bytes) {
+  if (size != Size || (bytes != 0 && bytes != size)) __builtin_trap();
+  start_copy<Size>(to, bytes ? from.template checked<Piece<Size>>(from.at, from.line) : nullptr);
+}
 template <class T> void cp_async_cg_shared_global(unsigned to, Pointer<T> from, int size, int bytes) {
-  if (size != sizeof(Chunk) || (bytes != 0 && bytes != size)) __builtin_trap();
-  start_copy(to, bytes ? from.template checked<Chunk>(from.at, from.line) : nullptr);
+  cp_async<16>(to, from, size, bytes);
+}
+template <class T> void cp_async_ca_shared_global(unsigned to, Pointer<T> from, int size, int bytes) {
+  (size == 4 ? cp_async<4, T> : cp_async<8, T>)(to, from, size, bytes);
 }
 inline void cp_async_commit_group() { commit_copies(); }
 inline void cp_async_wait_group(int pending) { wait_for_copies(pending); }
@@ -143,5 +153,5 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned selector) {
 }
 
 template <class T> unsigned long __cvta_generic_to_shared(runner::Pointer<T> pointer) {
-  return runner::shared_address(pointer.template checked<runner::Chunk>(pointer.at, pointer.line));
+  return runner::shared_address(runner::as<char>(pointer));
 }

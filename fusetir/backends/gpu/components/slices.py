@@ -49,6 +49,8 @@ PAIRS_WORK = Work(instructions=4)
 """More for a fragment that is loaded in pairs."""
 SHORTEST_PIECED_LINE = 64
 """Elements. In a shorter line, most of a warp's pieces would not exist."""
+GUARD = 3
+"""Instructions."""
 PERIODIC_GATHER = 6
 """Instructions for each element under a period: a test, a load, and packing it into a chunk."""
 
@@ -126,19 +128,20 @@ class Operand:
 
     @derived
     def is_copied(self) -> bool:
-        """Whether its chunks are likely to go straight from memory, needing no registers."""
-        load, order = self._load, self.order
-        if load is None or not as_padded_load(self.value) or order is Order.GATHERED:
+        """Whether its pieces are likely to go straight from memory, needing no registers."""
+        load = self._load
+        if load is None or not as_padded_load(self.value) or self.order is Order.GATHERED:
             return False
-        axes = self.width_axes if order is Order.ALONG_WIDTH else self.depth_axes
-        return vector_lanes(load, axes, self.chunk) == self.chunk
+        is_whole = vector_lanes(load, self._line, self.piece) == self.piece
+        return is_whole and self.piece * self.itemsize in ptx.COPY_SIZES
 
     @derived
     def order(self) -> Order:
         load = self._load
         if load is None or not self.width_axes or step(load, self.width_axes[-1]) not in (1, 2):
             return Order.ALONG_DEPTH
-        has_vectors = self.may_lie_along_width and vector_lanes(load, self.width_axes) > 2
+        fewest = 2 if self.value is load and len(self.depth_axes) == 1 else 4
+        has_vectors = self.may_lie_along_width and vector_lanes(load, self.width_axes) >= fewest
         return Order.ALONG_WIDTH if has_vectors else Order.GATHERED
 
     @derived
@@ -147,12 +150,12 @@ class Operand:
 
         But the chunks of unaligned lines would take many loads, each spread over many cache lines.
         """
-        load, depth = self._load, self.depth_axes
-        if load is None or self.order is not Order.ALONG_DEPTH or len(depth) != 1:
+        load, line = self._load, self._line
+        if load is None or self.order is Order.GATHERED or len(self.depth_axes) != 1:
             return self.chunk
-        if step(load, depth[0]) != 1 or depth[0].extent.bounds[1] < SHORTEST_PIECED_LINE:
+        if step(load, line[-1]) != 1 or volume(line).bounds[1] < SHORTEST_PIECED_LINE:
             return self.chunk
-        return vector_lanes(load, depth, self.chunk)
+        return vector_lanes(load, line, self.chunk)
 
     @derived
     def window(self) -> int:
@@ -174,11 +177,15 @@ class Operand:
             line = width if self.order is Order.ALONG_WIDTH else run
             piece = self._piece.work(line // self.piece)
         if self.piece < self.chunk:
-            # Each load straddles two lines.
-            piece = piece.plus(Work(lines=piece.lines))
+            # Each access has a guard of its own, and straddles two cache lines.
+            piece = piece.plus(Work(GUARD, piece.lines))
         if not self.is_copied:
             piece = piece.plus(Work(1, CHUNK_LINES * self.piece / self.chunk))
         return Work().plus(piece, width * slicing.depth / self.piece / threads)
+
+    @property
+    def _line(self) -> tuple[Axis, ...]:
+        return self.width_axes if self.order is Order.ALONG_WIDTH else self.depth_axes
 
     @derived
     def _load(self) -> Load | None:

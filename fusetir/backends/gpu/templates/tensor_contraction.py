@@ -177,6 +177,9 @@ class TensorContraction(ProductTemplate):
         chunks = self._operands[0].chunk * block.threads
         if any(side * block.depth % chunks for side in block.sides):
             return False
+        needed = self._live_registers(block) + ADDRESS_REGISTERS
+        if self._narrow_copies(block) and needed > MOST_REGISTERS:
+            return False
         held = max(self._held(block), default=0)
         return held <= (MOST_HELD if block.totals < MOST_TOTALS else 0)
 
@@ -185,8 +188,17 @@ class TensorContraction(ProductTemplate):
         pairs = zip(self._operands, block.sides, strict=True)
         return [side * block.depth // block.threads for each, side in pairs if not each.is_copied]
 
+    def _narrow_copies(self, block: Block) -> int:
+        """Of less than a chunk, by one thread for one slice. Each guard takes a register."""
+        return sum(
+            side * block.depth // (each.piece * block.threads)
+            for each, side in zip(self._operands, block.sides, strict=True)
+            if each.is_copied and each.piece < each.chunk
+        )
+
     def _live_registers(self, block: Block) -> int:
-        return block.totals + 2 * 4 * sum(block.fragments) + 2 * sum(self._held(block))
+        fetching = 2 * sum(self._held(block)) + self._narrow_copies(block)
+        return block.totals + 2 * 4 * sum(block.fragments) + fetching
 
     def _stages(self, block: Block, stage_bytes: int, slices: int) -> int:
         """As many as leave room for a processor's share of the blocks, or else for a few."""

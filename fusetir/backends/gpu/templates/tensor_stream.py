@@ -84,6 +84,9 @@ class TensorStream(StreamTemplate):
             return NO_TENSOR_CORES
         if self.layer.is_unaligned:
             return Reason("unaligned-weights", "each load of a warp would touch eight lines")
+        is_ragged = self.layer.depth.extent.exact_div(CHUNK) is None
+        if is_ragged and self.anatomy.product is not None and not self.layer.is_quantised:
+            return Reason("unaligned-rows", "its rows cannot be copied in chunks")
         if self.anatomy.length < ROW_LANES * self.portion:
             return Reason("short-sum", "its sum is shorter than what a warp takes at once")
         return None
