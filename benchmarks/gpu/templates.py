@@ -115,6 +115,7 @@ CASES = {
 class Check:
     case: str
     templates: tuple[str, ...]
+    is_reached: bool
     difference: float
     tolerance: float
 
@@ -122,8 +123,7 @@ class Check:
     def verdict(self) -> str:
         if not self.difference <= self.tolerance:
             return "WRONG"
-        reached = self.case.partition(",")[0] in (each.split()[0] for each in self.templates)
-        return "right" if reached else "right, but by another template"
+        return "right" if self.is_reached else "right, but by another template"
 
 
 def check_all() -> Iterator[Check]:
@@ -149,11 +149,13 @@ def _check(name: str, case: Workload) -> Check:
     compiled = fusetir.compile(mod, "cuda")
     apart = max(difference([compiled(*inputs)], expected) for _ in range(3))
     functions = fusetir.explain(mod, compiled.target).functions
-    launches = (launch for function in functions for launch in function.launches)
+    launches = [launch for function in functions for launch in function.launches]
     used = (
         f"{each.template}{' on tensor cores' * bool(each.uses_tensor_cores)}" for each in launches
     )
-    return Check(name, tuple(used), apart, TOLERANCES[precision or case.inputs[0][1]])
+    chosen = {best.template for each in launches for best in each.candidates[:1]}
+    is_reached = name.partition(",")[0] in chosen | {each.template for each in launches}
+    return Check(name, tuple(used), is_reached, apart, TOLERANCES[precision or case.inputs[0][1]])
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
-// Calls one kernel with no TVM runtime. Each argument is a file: the rank and four extents as
-// int64, and then float32 elements. The last one is for the result, which goes to stdout.
+// Calls one kernel with no TVM runtime. Each argument is a file: the type's code and bits, the
+// rank and four extents as int64, and then the elements. The last one is for the result, which goes
+// to stdout.
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -7,7 +8,7 @@
 
 typedef struct { void* barrier; int32_t tasks; } Group;
 typedef int (*Task)(int, Group*, void*);
-enum { HEADER = 5, TASKS = 3, MOST_BYTES = 1 << 24 };
+enum { CODE, BITS, RANK, EXTENTS, HEADER = 7, TASKS = 3, MOST_BYTES = 1 << 24 };
 
 static int launch(Task task, void* closure, int wanted) {
   Group group = {NULL, TASKS};
@@ -36,7 +37,8 @@ int main(int count, char** paths) {
     void* data = aligned_alloc(64, MOST_BYTES);
     if (fread(headers[n], sizeof(int64_t), HEADER, file) != HEADER) return 2;
     bytes = fread(data, 1, MOST_BYTES, file);
-    tensors[n] = (DLTensor){data, {kDLCPU, 0}, headers[n][0], {kDLFloat, 32, 1}, headers[n] + 1};
+    DLDataType type = {headers[n][CODE], headers[n][BITS], 1};
+    tensors[n] = (DLTensor){data, {kDLCPU, 0}, headers[n][RANK], type, headers[n] + EXTENTS};
     arguments[n] = (TVMFFIAny){.type_index = kTVMFFIDLTensorPtr, .v_ptr = &tensors[n]};
   }
   if (__tvm_ffi_kernel(NULL, arguments + 1, count - 1, &result)) return 1;

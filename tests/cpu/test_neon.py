@@ -36,9 +36,11 @@ def test_a_template_is_right_on_arm(name, tmp_path, monkeypatch):
 
     args = inputs(*specs)
     expected = np.asarray(reference(*map(exact, args)))
-    arrays = {f"{n}.bin": each for n, each in enumerate([*args, np.full_like(expected, np.nan)])}
+    result = np.full(expected.shape, np.nan, "float32")
+    arrays = {f"{n}.bin": each for n, each in enumerate([*args, result])}
     for path, array in arrays.items():
-        header = np.int64([array.ndim, *array.shape, *[0] * (4 - array.ndim)])
-        Path(path).write_bytes(header.tobytes() + array.astype("float32").tobytes())
+        dtype, extents = tvm.DataType(str(array.dtype)), (*array.shape, 0, 0, 0, 0)[:4]
+        header = np.int64([dtype.type_code, dtype.bits, array.ndim, *extents])
+        Path(path).write_bytes(header.tobytes() + array.tobytes())
     output = subprocess.check_output([EMULATOR, "caller", *arrays])
     assert_close([np.frombuffer(output, "float32").reshape(expected.shape)], expected)
