@@ -30,7 +30,7 @@ def build_with_stock(mod: tvm.IRModule) -> Any:
 
 
 def launches(executable: Any) -> int:
-    """Kernel launches in one call of a module without branches."""
+    """Kernel launches in one call of a module without branches or variants."""
     source = "".join(_sources(executable.mod))
     owners = [owner for owner, _ in set(re.findall(r"(\w+)_kernel(_\d+)?\(", source))]
     called = re.findall(r"^\s+call\s+(\w+)\s", executable.as_text(), re.MULTILINE)
