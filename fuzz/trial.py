@@ -16,6 +16,7 @@ from fusetir.testing.oracles.regions import check_regions
 from fusetir.testing.programs.enclosure import Array
 from fusetir.testing.programs.prim_func import BODIES
 from fusetir.testing.programs.rules import has_control
+from fuzz import paths
 from fuzz.faults import Fault, Outcome
 from fuzz.subjects import STOCK, Subject, cpu_target, cuda_target
 
@@ -52,8 +53,6 @@ NOT_AS_STOCK = {
 }
 """With these the pass is meant to differ from stock, even where stock's values are right."""
 NOT_AS_STOCK_AT_LEVEL_0 = {"tuple_parameters", "dead_call"}
-TILED = {"stream", "attention", "contraction"}
-"""The templates that have a form for tensor cores."""
 MOST_INTERPRETED_ELEMENTS = 20_000
 """Oclgrind takes seconds for this many."""
 
@@ -296,14 +295,14 @@ class Trial:
         # Imported late: it is written against one release, and the other oracles run on all.
         from fusetir.testing.oracles.plans import check_plans
 
-        check_plans(self._lifted(self.example.module), self._target)
+        def note(schedule: Any) -> None:
+            self.templates += paths.in_schedule(schedule)
+
+        check_plans(self._lifted(self.example.module), self._target, watch=note)
 
     def _noting_templates(self, scheduled: tvm.IRModule) -> tvm.IRModule:
         for func in structure.prim_funcs(scheduled):
-            templates = list(map(str, func.attrs.get("fusetir.templates", ())))
-            if not TILED.isdisjoint(templates) and "mma.sync" in func.script():
-                templates += [f"{name} (tensor cores)" for name in templates if name in TILED]
-            self.templates += templates
+            self.templates += paths.in_function(func)
         return scheduled
 
     def _check_kernels(
