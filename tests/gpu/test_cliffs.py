@@ -1,5 +1,6 @@
 """No product or convolution is priced far above its twin, whose sizes are rounded up."""
 
+import pytest
 from hypothesis import Phase, example, given, settings
 from hypothesis import strategies as st
 from tvm.relax import op
@@ -14,6 +15,7 @@ quickly = settings(max_examples=20, derandomize=True, deadline=None, database=No
 rows = st.integers(1, 64) | st.integers(65, 8192)
 widths = st.integers(100, 8192)
 channels = st.integers(3, 512)
+batches, windows = st.sampled_from([1, 8]), st.sampled_from([1, 3, 5])
 
 
 def aligned(size, step=16):
@@ -41,18 +43,26 @@ def test_a_product(m, n, k, is_linear):
 
 
 @settings(quickly, max_examples=8)
-@given(channels, channels, st.integers(7, 60), st.sampled_from([1, 3, 5]), st.integers(1, 2))
-@example(512, 512, 7, 3, 1)
-def test_a_convolution(inputs, outputs, side, window, stride):
+@given(batches, channels, channels, st.integers(7, 60), windows, st.integers(1, 2))
+@example(8, 512, 512, 7, 3, 1)
+def test_a_convolution(batch, inputs, outputs, side, window, stride):
     def price_at(inputs, outputs, side):
         return price(
             lambda x, w: op.nn.conv2d(x, w, strides=stride, padding=window // 2),
-            (8, inputs, side, side),
+            (batch, inputs, side, side),
             (outputs, inputs, window, window),
         )
 
     twin = price_at(aligned(inputs), aligned(outputs), aligned(side, 8))
     assert price_at(inputs, outputs, side) <= MOST_OF_ITS_TWIN * twin
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "is_permuted"), [(74, 52, True), (512, 512, False)])
+def test_a_small_image_has_its_channels_last_if_its_weight_is_small(inputs, outputs, is_permuted):
+    specs = ((1, inputs, 7, 7), "float16"), ((outputs, inputs, 3, 3), "float16")
+    mod = module(lambda x, w: op.nn.conv2d(x, w, padding=1), *specs)
+    operators = {name for f in fusetir.explain(mod, H100).functions for name in f.operators}
+    assert ("transpose" in operators) == is_permuted
 
 
 def test_a_large_weight_that_is_read_once_is_split_and_not_copied():

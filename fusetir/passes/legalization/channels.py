@@ -39,6 +39,8 @@ FEWEST_CHANNELS = 8
 """Of a convolution's result. With fewer, vectors are better filled along an image's rows."""
 FEWEST_TERMS, FEWEST_PIXELS = 256, 256
 """From which an image's transposes, and a weight's, are a small part of a convolution."""
+SMALL_WEIGHT = 1 << 19
+"""Elements that a GPU permutes in little more than the time of a launch, whatever the pixels."""
 
 Order = tuple[int, ...]
 
@@ -106,7 +108,8 @@ class _ChannelsLast(relax.PyExprMutator):
 
     def weight_of(self, call: KernelCall) -> int | None:
         """The position of the weight, if the call is a convolution to store channels last."""
-        filters = [n for n, each in enumerate(call.arguments) if _is_filter(each, call.call.ty)]
+        result, small = call.call.ty, SMALL_WEIGHT if self.on_gpu else 0
+        filters = [n for n, each in enumerate(call.arguments) if _is_filter(each, result, small)]
         if self.on_gpu:
             filters = [n for n in filters if _suits_tensor_cores(call.arguments[n])]
         reading = self._read(call) if filters else None
@@ -181,8 +184,8 @@ def _is_constant(argument: Any) -> bool:
     return isinstance(argument, ir.Constant) and isinstance(argument.value, tvm_ffi.Tensor)
 
 
-def _is_filter(argument: Any, result: Any) -> bool:
-    """Whether it may be one. Unless it is constant, the work must hide its transposes."""
+def _is_filter(argument: Any, result: Any, small: int) -> bool:
+    """Whether it may be one. Unless it is constant or small, the work must hide its transposes."""
     shapes = [getattr(getattr(ty, "shape", None), "values", ()) for ty in (argument.ty, result)]
     if min(map(len, shapes)) < 3 or argument.ty.vdevice is not None:
         return False
@@ -196,7 +199,8 @@ def _is_filter(argument: Any, result: Any) -> bool:
     )
     # Gathering a larger window costs more than any transpose does.
     has_pixels = batch * math.prod(image) >= FEWEST_PIXELS or math.prod(window) > LONGEST_PERIOD
-    return is_heavy and outputs == channels and has_pixels
+    is_small = outputs * inputs * math.prod(window) <= small
+    return is_heavy and outputs == channels and (has_pixels or is_small)
 
 
 def _is_depthwise_filter(argument: Any, result: Any) -> bool:
