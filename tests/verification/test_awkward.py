@@ -111,3 +111,14 @@ def test_isolated_code_returns_raises_crashes_or_is_stopped():
         isolated(lambda: ctypes.string_at(0), None)
     with pytest.raises(TimeoutError):
         isolated(lambda: time.sleep(600), 0.05)
+
+
+def test_ordinary_values_that_no_integer_holds_are_drawn_again():
+    """A CPU wraps a negative float round, and CUDA makes it 0. Both are right."""
+
+    def bytes_of(factor):
+        return module(lambda x: (x * constant(factor)).astype("uint8"), (8, 40))
+
+    assert verify(bytes_of(20), H100).status == "passed"
+    wrong = fusetir.optimize(H100)(bytes_of(21))
+    assert verify(bytes_of(20), H100, optimized=wrong).status == "mismatch"

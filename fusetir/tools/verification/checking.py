@@ -273,8 +273,14 @@ class _Checker:
         return Pair(name, unfused, optimized, self._request.seed)
 
     def _compare(self, pair: Pair, reference: Reference, *, may_sample: bool) -> None:
-        kind = "ordinary values" if self._request.inputs is None else "the given values"
-        self._judge(pair, pair.compare(reference, kind, may_sample=may_sample))
+        are_generated = self._request.inputs is None
+        kind = "ordinary values" if are_generated else "the given values"
+        mismatch = pair.compare(reference, kind, may_sample=may_sample)
+        if mismatch and not mismatch.is_fault and are_generated and reference.is_undefined():
+            sizes = sizes_of(pair.unfused.function, reference.inputs)
+            reference = Reference.generate(pair.unfused, sizes, self._request.seed, "strict")
+            mismatch = pair.compare(reference, kind, may_sample=may_sample)
+        self._judge(pair, mismatch)
         self._agreed.append((pair, reference.inputs))
 
     def _judge(self, pair: Pair, mismatch: Mismatch | None) -> None:

@@ -65,6 +65,15 @@ class Reference:
             raise CannotRun(str(refusal))
         return best
 
+    def is_undefined(self) -> bool:
+        """Whether right kernels may differ on these inputs. It takes another run."""
+        with _unless_it_cannot_run():
+            try:
+                Reference.run(self.unfused, self.inputs, "strict")
+            except Undefined:
+                return True
+        return False
+
     def difference_from(self, actual: Sequence[Array]) -> str | None:
         """A masked element of `actual` is not compared."""
 
