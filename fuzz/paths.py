@@ -10,7 +10,7 @@ _MARKS = {
     "narrow copies": ("cp.async.ca",),
     "TF32 products": (".tf32.tf32",),
     "integer products": (".row.col.s32",),
-    "float8 products": (".f32.e4m3", ".f32.e5m2"),
+    "float8 products": ("fusetir_widen_float8",),
 }
 
 

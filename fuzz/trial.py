@@ -253,8 +253,9 @@ class Trial:
             self._running_step("nvcc", testing.compile_kernels, scheduled, target)
         types = self.example.program.types.values()
         is_small = sum(its_type.elements for its_type in types) <= MOST_INTERPRETED_ELEMENTS
-        # TVM generates no OpenCL for bfloat16.
-        if "races" in oracles and can_run and is_small and "bfloat16" not in self.features:
+        # TVM generates no OpenCL for bfloat16, and Oclgrind cannot run the conversions of float8.
+        is_typed = self.features.isdisjoint({"bfloat16", "float8linear"})
+        if "races" in oracles and can_run and is_small and is_typed:
             self._running_step("races", self._check_races, fused, testing.opencl_target(target))
 
     def _schedule(self, fused: tvm.IRModule, target: tvm.target.Target) -> tvm.IRModule:

@@ -17,7 +17,7 @@ from fusetir.testing.programs.operators import (
 )
 from fusetir.testing.programs.operators.attention import Attention
 from fusetir.testing.programs.operators.callee import Callee
-from fusetir.testing.programs.operators.quantised import QuantisedLinear
+from fusetir.testing.programs.operators.quantised import Float8Linear, QuantisedLinear
 from fusetir.testing.programs.prim_func import BODIES, SIZINGS, Style
 from fusetir.testing.programs.program import MISFITS, TRAITS, Input, Node, Program
 from fusetir.testing.programs.rules import (
@@ -67,6 +67,7 @@ LAYER_OPERATORS: Weights = {
     windows.Projections: 2,
     Attention: 4,
     QuantisedLinear: 3,
+    Float8Linear: 2,
     windows.Conv: 3,
     elementwise.Unary: 2,
     elementwise.Binary: 3,

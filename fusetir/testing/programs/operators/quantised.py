@@ -1,4 +1,4 @@
-"""A linear layer whose weights are integer codes, with a scale for each output."""
+"""Linear layers whose operands are narrow codes: integers with a scale, or 8-bit floats."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -79,3 +79,47 @@ class QuantisedLinear(Operator):
         gate = y.moved(lambda values: np.split(values, 2, -1)[0])
         up = y.moved(lambda values: np.split(values, 2, -1)[1])
         return [bounds.multiply(gate, up)]
+
+
+@dataclass(frozen=True)
+class Float8Linear(Operator):
+    """Both operands are made whole numbers from 1 to 8 in size, which each format holds exactly.
+
+    That also keeps them from zero, which TVM's own conversions on a CPU get wrong.
+    """
+
+    format: str = "float8_e4m3fn"
+    is_turned: bool = False
+
+    RANKS = range(2, 4)
+    DTYPES = ("float32",)
+    RANGES = ((1.0, 8.0), (-8.0, -1.0))
+
+    @classmethod
+    def draw(cls, choose: Chooser, x: Value) -> Drawn:
+        layer = cls(choose.choice(["float8_e4m3fn", "float8_e5m2"]), choose.chance(40))
+        outputs, order = choose.extent(max(x.type.sizes)), -1 if layer.is_turned else 1
+        return layer, (x, choose.operand(x.type.reshaped(*(outputs, x.type.shape[-1])[::order])))
+
+    def infer(self, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+        x, weights = operands
+        require(weights.rank == 2, "the weights must be a matrix")
+        turned = weights if self.is_turned else weights.reshaped(*weights.shape[::-1])
+        return Matmul().infer([x, turned])
+
+    def script(self, operands: Sequence[Value]) -> str:
+        x, weights = (
+            f'R.astype(R.clip(R.floor({each}), {low}, {high}), "{self.format}")'
+            for each, (low, high) in zip(operands, self.RANGES, strict=True)
+        )
+        turned = weights if self.is_turned else f"R.permute_dims({weights})"
+        return f'R.matmul({x}, {turned}, out_dtype="float32")'
+
+    def evaluate(self, operands: Sequence[Enclosure]) -> Sequence[Enclosure]:
+        x, weights = map(_whole_numbers, operands, self.RANGES)
+        return Matmul().evaluate([x, weights if self.is_turned else weights.moved(np.transpose)])
+
+
+def _whole_numbers(x: Enclosure, limits: tuple[float, float]) -> Enclosure:
+    whole = bounds.apply(lambda values: np.clip(np.floor(values), *limits), x)
+    return whole.unknown_where(np.isnan(x.value))
