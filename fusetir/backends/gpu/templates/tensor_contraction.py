@@ -178,7 +178,7 @@ class TensorContraction(ProductTemplate):
         if any(side * block.depth % chunks for side in block.sides):
             return False
         needed = self._live_registers(block) + ADDRESS_REGISTERS
-        if self._narrow_copies(block) and needed > MOST_REGISTERS:
+        if self._guarded_copies(block) and needed > MOST_REGISTERS:
             return False
         held = max(self._held(block), default=0)
         return held <= (MOST_HELD if block.totals < MOST_TOTALS else 0)
@@ -188,16 +188,21 @@ class TensorContraction(ProductTemplate):
         pairs = zip(self._operands, block.sides, strict=True)
         return [side * block.depth // block.threads for each, side in pairs if not each.is_copied]
 
-    def _narrow_copies(self, block: Block) -> int:
-        """Of less than a chunk, by one thread for one slice. Each guard takes a register."""
+    def _guarded_copies(self, block: Block) -> int:
+        """Those of one thread, for one slice, whose guards take a register each.
+
+        They are of less than a chunk, or of a slice that straddles two places of a window.
+        """
+        *window, channels = self.depth_axes
+        straddles = bool(window) and channels.extent.exact_div(block.depth) is None
         return sum(
             side * block.depth // (each.piece * block.threads)
             for each, side in zip(self._operands, block.sides, strict=True)
-            if each.is_copied and each.piece < each.chunk
+            if each.is_copied and (straddles or each.piece < each.chunk)
         )
 
     def _live_registers(self, block: Block) -> int:
-        fetching = 2 * sum(self._held(block)) + self._narrow_copies(block)
+        fetching = 2 * sum(self._held(block)) + self._guarded_copies(block)
         return block.totals + 2 * 4 * sum(block.fragments) + fetching
 
     def _stages(self, block: Block, stage_bytes: int, slices: int) -> int:
