@@ -1,3 +1,4 @@
+import gc
 import os
 import sys
 from pathlib import Path
@@ -15,6 +16,8 @@ NEED_KERNELS = [
 collect_ignore = [] if SUPPORTS_KERNELS else NEED_KERNELS
 # Or TVM would bind every worker, and the compilers that it starts, to the same cores.
 os.environ["TVM_BIND_THREADS"] = "0"
+# Planning makes many small nodes, and at Python's default the collector takes a twentieth of a run.
+gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -4,7 +4,7 @@ import numpy as np
 from tvm.relax import op
 
 import fusetir
-from fusetir.testing import compile_kernels, run_kernels
+from fusetir.testing import build_kernels, compile_kernels
 from tests.gpu.support import H100, assert_close, check, exact, inputs, module, softmax
 from tests.gpu.test_candidates import half, schedule_of
 
@@ -33,10 +33,10 @@ def test_what_a_line_has_in_common_is_not_computed_for_each_element():
 
 def test_a_row_of_symbolic_length_may_end_anywhere_in_a_turn():
     spec = "rows", "n"
-    scheduled = fusetir.optimize(H100)(module(op.nn.softmax, spec))
+    run = build_kernels(fusetir.optimize(H100)(module(op.nn.softmax, spec)), H100)
     for n in 1, 63, 255, 256, 257, 1024, 1300:
         args = inputs(spec, rows=5, n=n)
-        assert_close(run_kernels(scheduled, H100, args), softmax(exact(args[0]), -1))
+        assert_close(run(args), softmax(exact(args[0]), -1))
 
 
 def test_a_column_whose_last_turn_is_ragged():

@@ -6,7 +6,7 @@ import tvm
 from tvm.relax import op
 
 import fusetir
-from fusetir.testing import compile_kernels, opencl_target, run_kernels
+from fusetir.testing import build_kernels, compile_kernels, opencl_target
 from tests.gpu.support import (
     H100,
     assert_close,
@@ -61,10 +61,10 @@ def test_a_symbolic_batch_keeps_its_variants():
     (function,) = fusetir.explain(mod, H100).functions
     assert {each.template for each in function.launches + function.variants} == {"siblings"}
     assert function.variants
-    scheduled = fusetir.optimize(H100)(mod)
+    run = build_kernels(fusetir.optimize(H100)(mod), H100)
     for rows in 0, 1, 2, 9, 33, 130:
         args = inputs(*specs, n=rows)
-        assert_close(run_kernels(scheduled, H100, args), layers_in_numpy(*map(exact, args)))
+        assert_close(run(args), layers_in_numpy(*map(exact, args)))
 
 
 def test_a_product_that_needs_its_sibling_runs_after_it():

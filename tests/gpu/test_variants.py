@@ -6,7 +6,7 @@ import tvm
 from tvm.relax import op
 
 import fusetir
-from fusetir.testing import run_kernels
+from fusetir.testing import build_kernels
 from tests.gpu.support import H100, assert_close, exact, inputs, module
 
 
@@ -40,7 +40,7 @@ def test_no_variant_is_for_more_rows_than_a_large_bound():
 def test_each_side_of_every_threshold_is_right():
     few = tvm.target.Target({"kind": "cuda", "arch": "sm_90", "keys": ["gpu", "processors-16"]})
     specs = (("n", 72), "float16"), ((72, 40), "float16")
-    scheduled = fusetir.optimize(few)(module(op.matmul, *specs))
+    run = build_kernels(fusetir.optimize(few)(module(op.matmul, *specs)), few)
     for rows in 0, 128, 129, 512, 513, 2048, 2049, 4097:
         args = inputs(*specs, n=rows)
-        assert_close(run_kernels(scheduled, few, args), np.matmul(*map(exact, args)))
+        assert_close(run(args), np.matmul(*map(exact, args)))
