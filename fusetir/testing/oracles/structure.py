@@ -133,11 +133,12 @@ def check_annotations(mod: tvm.IRModule, fused: tvm.IRModule) -> None:
 def check_domains(mod: tvm.IRModule, fused: tvm.IRModule) -> None:
     """A block axis that starts at another's value, as a window's does, keeps a fixed extent."""
 
-    def has_such_an_axis(module: tvm.IRModule) -> bool:
-        domains = (axis.dom for block in _blocks(module) for axis in block.iter_vars)
-        return any(tir.scalar_vars_in(d.min) and not tir.scalar_vars_in(d.extent) for d in domains)
+    def has_only_varying_extents(block: tir.Stmt) -> bool:
+        domains = [axis.dom for axis in block.iter_vars if tir.scalar_vars_in(axis.dom.min)]
+        return bool(domains) and all(tir.scalar_vars_in(each.extent) for each in domains)
 
-    if has_such_an_axis(mod) and not has_such_an_axis(fused):
+    before, after = (any(map(has_only_varying_extents, _blocks(each))) for each in (mod, fused))
+    if after and not before:
         raise AssertionError("a block's axis has another extent")
 
 
