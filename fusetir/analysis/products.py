@@ -81,10 +81,19 @@ def core_operands(left: Value, right: Value, *, has_float8: bool) -> tuple[Value
 
 def window_of(value: Value, depth: Sequence[Axis]) -> int:
     """After how many terms a sliding window's pattern of loads repeats: 9 for 3x3, or else 1."""
+    return math.lcm(*(each.divisor.constant or 1 for each in _quotients_of_terms(value, depth)))
+
+
+def shifts_window(axes: Sequence[Axis], value: Value, depth: Sequence[Axis]) -> bool:
+    """Whether the place in the window where the sum starts depends on `axes`, as a part's may."""
+    return any(not each.free.isdisjoint(axes) for each in _quotients_of_terms(value, depth))
+
+
+def _quotients_of_terms(value: Value, depth: Sequence[Axis]) -> list[Quotient]:
     term = Axis.fresh(volume(depth))
     loads = loads_in([Substitution(unflatten(term.index, depth))(value)])
-    quotients = (n for n in walk(load.offset for load in loads) if isinstance(n, Quotient))
-    return math.lcm(*(each.divisor.constant or 1 for each in quotients if term in each.free))
+    offsets = walk(load.offset for load in loads)
+    return [node for node in offsets if isinstance(node, Quotient) and term in node.free]
 
 
 def as_half(value: Value) -> Value | None:

@@ -28,6 +28,11 @@ def price(function, *shapes):
     return sum(each.seconds for f in functions for k in f.launches for each in k.candidates[:1])
 
 
+def permutes(image, weight):
+    mod = module(lambda x, w: op.nn.conv2d(x, w, padding=1), image, weight)
+    return any("transpose" in f.operators for f in fusetir.explain(mod, H100).functions)
+
+
 @quickly
 @given(rows, widths, widths, st.booleans())
 @example(4096, 3072, 769, True)
@@ -60,9 +65,17 @@ def test_a_convolution(batch, inputs, outputs, side, window, stride):
 @pytest.mark.parametrize(("inputs", "outputs", "is_permuted"), [(74, 52, True), (512, 512, False)])
 def test_a_small_image_has_its_channels_last_if_its_weight_is_small(inputs, outputs, is_permuted):
     specs = ((1, inputs, 7, 7), "float16"), ((outputs, inputs, 3, 3), "float16")
-    mod = module(lambda x, w: op.nn.conv2d(x, w, padding=1), *specs)
-    operators = {name for f in fusetir.explain(mod, H100).functions for name in f.operators}
-    assert ("transpose" in operators) == is_permuted
+    assert permutes(*specs) == is_permuted
+
+
+@pytest.mark.parametrize(
+    ("batch", "outputs", "is_permuted"), [(32, 200, True), (1, 200, False), (64, 16, False)]
+)
+def test_an_image_of_few_channels_has_them_last_if_it_meets_many_filters(
+    batch, outputs, is_permuted
+):
+    specs = ((batch, 20, 40, 40), "float16"), ((outputs, 20, 3, 3), "float16")
+    assert permutes(*specs) == is_permuted
 
 
 def test_a_large_weight_that_is_read_once_is_split_and_not_copied():

@@ -100,7 +100,7 @@ def test_slices_that_follow_a_window_hold_each_term_once(image, filters, window,
 
 
 def test_a_padded_image_is_gathered_without_a_branch_for_each_element():
-    specs = ((8, 28, 56, 56), F16), ((128, 28, 3, 3), F16)  # These channels stay first.
+    specs = ((2, 28, 56, 56), F16), ((128, 28, 3, 3), F16)  # These channels stay first.
     mod = module(lambda x, w: op.nn.conv2d(x, w, padding=1), *specs)
     (kernel,) = compile_kernels(fusetir.optimize(H100)(mod), H100)
     assert kernel.stack_bytes == 0
@@ -241,6 +241,25 @@ def test_a_tile_that_hangs_over_the_edge_keeps_its_totals_in_registers(rows, col
     mod = module(linear, ((rows, 256), F16), ((columns, 256), F16))
     (kernel,) = compile_kernels(fusetir.optimize(H100)(mod), H100)
     assert kernel.stack_bytes == 0
+
+
+def strided_convolution(x, w):
+    return op.nn.relu(op.nn.conv2d(x, w, strides=2, padding=1))
+
+
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        pytest.param(op.matmul, [(2361, 2489), (2489, 820)], id="few blocks on each processor"),
+        pytest.param(
+            strided_convolution, [(8, 416, 32, 32), (128, 416, 3, 3)], id="parts cut the window"
+        ),
+    ],
+)
+def test_a_tile_that_is_short_of_registers_spills_nothing(function, shapes):
+    mod = module(function, *((shape, F16) for shape in shapes))
+    kernels = compile_kernels(fusetir.optimize(H100)(mod), H100)
+    assert {kernel.stack_bytes for kernel in kernels} == {0}
 
 
 def test_older_gpus_get_the_register_tiled_kernel():

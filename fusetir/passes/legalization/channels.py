@@ -41,6 +41,8 @@ FEWEST_TERMS, FEWEST_PIXELS = 256, 256
 """From which an image's transposes, and a weight's, are a small part of a convolution."""
 SMALL_WEIGHT = 1 << 19
 """Elements that a GPU permutes in little more than the time of a launch, whatever the pixels."""
+MANY_OUTPUTS, MANY_MULTIPLICATIONS = 64, 1 << 28
+"""From which a GPU would spend longer gathering an image of few channels than transposing it."""
 
 Order = tuple[int, ...]
 
@@ -108,8 +110,8 @@ class _ChannelsLast(relax.PyExprMutator):
 
     def weight_of(self, call: KernelCall) -> int | None:
         """The position of the weight, if the call is a convolution to store channels last."""
-        result, small = call.call.ty, SMALL_WEIGHT if self.on_gpu else 0
-        filters = [n for n, each in enumerate(call.arguments) if _is_filter(each, result, small)]
+        result, arguments = call.call.ty, enumerate(call.arguments)
+        filters = [n for n, each in arguments if _is_filter(each, result, on_gpu=self.on_gpu)]
         if self.on_gpu:
             filters = [n for n in filters if _suits_tensor_cores(call.arguments[n])]
         reading = self._read(call) if filters else None
@@ -184,7 +186,7 @@ def _is_constant(argument: Any) -> bool:
     return isinstance(argument, ir.Constant) and isinstance(argument.value, tvm_ffi.Tensor)
 
 
-def _is_filter(argument: Any, result: Any, small: int) -> bool:
+def _is_filter(argument: Any, result: Any, *, on_gpu: bool) -> bool:
     """Whether it may be one. Unless it is constant or small, the work must hide its transposes."""
     shapes = [getattr(getattr(ty, "shape", None), "values", ()) for ty in (argument.ty, result)]
     if min(map(len, shapes)) < 3 or argument.ty.vdevice is not None:
@@ -194,13 +196,15 @@ def _is_filter(argument: Any, result: Any, small: int) -> bool:
     (outputs, inputs, *window), (batch, channels, *image) = (
         [getattr(extent, "value", 0) for extent in shape] for shape in shapes
     )
-    is_heavy = (
-        inputs * math.prod(window) >= FEWEST_TERMS and 1 < math.prod(window) <= LARGEST_WINDOW
-    )
+    places, pixels = math.prod(window), batch * math.prod(image)
+    if outputs != channels or not 1 < places <= LARGEST_WINDOW:
+        return False
+    elements = outputs * inputs * places
+    is_wide = outputs >= MANY_OUTPUTS and elements * pixels >= MANY_MULTIPLICATIONS
+    is_heavy = inputs * places >= FEWEST_TERMS or (on_gpu and is_wide)
     # Gathering a larger window costs more than any transpose does.
-    has_pixels = batch * math.prod(image) >= FEWEST_PIXELS or math.prod(window) > LONGEST_PERIOD
-    is_small = outputs * inputs * math.prod(window) <= small
-    return is_heavy and outputs == channels and (has_pixels or is_small)
+    has_pixels = pixels >= FEWEST_PIXELS or places > LONGEST_PERIOD
+    return is_heavy and (has_pixels or (on_gpu and elements <= SMALL_WEIGHT))
 
 
 def _is_depthwise_filter(argument: Any, result: Any) -> bool:

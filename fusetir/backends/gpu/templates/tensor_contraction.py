@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 
 from fusetir.analysis.accesses import points
-from fusetir.analysis.products import LONGEST_PERIOD
+from fusetir.analysis.products import LONGEST_PERIOD, shifts_window
 from fusetir.backends.gpu.components.blocks import INTERLEAVED_COLUMNS, Block, interleaved
 from fusetir.backends.gpu.components.fragments import conversion_work, passes_over
 from fusetir.backends.gpu.components.multiplying import Multiplier
@@ -280,6 +280,8 @@ class TensorContraction(ProductTemplate):
             return candidate
         needed = self._live_registers(block) + ADDRESS_REGISTERS
         resident = resident_blocks(candidate.launch, needed)
+        if (blocks := self._tiling(*block.sides).blocks.constant) is not None:
+            resident = min(resident, -(-blocks // self.device.processors))
         registers = min(REGISTERS // (resident * block.threads), candidate.launch.registers)
         return replace(candidate, launch=replace(candidate.launch, registers=registers))
 
@@ -310,10 +312,15 @@ class TensorContraction(ProductTemplate):
         """By the lanes of a vector, as far as they have been counted."""
         return {}
 
+    @derived
+    def _is_window_shifted(self) -> bool:
+        """If so, unrolling a period makes no offset constant, and each would take a register."""
+        return shifts_window(self.product.batch, self.product.reduction.terms[0], self.depth_axes)
+
     def _window(self, block: Block) -> dict[str, int]:
         """The period and the run under which a gather's pattern repeats, if there are such."""
         for operand, side in zip(self._operands, block.sides, strict=True):
-            if operand.order is Order.GATHERED:
+            if operand.order is Order.GATHERED and not self._is_window_shifted:
                 run = block.depth * side // block.threads
                 slices = -(-self.anatomy.length // block.depth)
                 period = max(min(operand.window // math.gcd(operand.window, run), slices), 1)
