@@ -78,6 +78,21 @@ def test_an_image_of_few_channels_has_them_last_if_it_meets_many_filters(
     assert permutes(*specs) == is_permuted
 
 
+def test_a_window_is_unrolled_only_where_its_offsets_become_constants():
+    specs = ((2, 28, 56, 56), "float16"), ((128, 28, 3, 3), "float16")
+    mod = module(lambda x, w: op.nn.conv2d(x, w, padding=1), *specs)
+    (function,) = fusetir.explain(mod, H100).functions
+    tiles = [each.tile for each in function.launches[0].candidates]
+    unrolled = [tile for tile in tiles if "period" in tile]
+    assert all(t["run"] == t["depth"] or t["period"] * t["run"] % 9 == 0 for t in unrolled)
+
+
+def test_many_narrow_copies_lose_to_padding():
+    specs = ((1400, 2170), "float16"), ((256, 2170), "float16")
+    (function,) = fusetir.explain(module(op.linear, *specs), H100).functions
+    assert len(function.launches) == 2
+
+
 def test_a_large_weight_that_is_read_once_is_split_and_not_copied():
     specs = ((24, 8191), "float16"), ((8191, 8191), "float16")
     explanation = fusetir.explain(module(op.linear, *specs), H100)

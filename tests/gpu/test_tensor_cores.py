@@ -100,7 +100,7 @@ def test_slices_that_follow_a_window_hold_each_term_once(image, filters, window,
 
 
 def test_a_padded_image_is_gathered_without_a_branch_for_each_element():
-    specs = ((2, 28, 56, 56), F16), ((128, 28, 3, 3), F16)  # These channels stay first.
+    specs = ((8, 28, 56, 56), F16), ((32, 28, 3, 3), F16)  # These channels stay first.
     mod = module(lambda x, w: op.nn.conv2d(x, w, padding=1), *specs)
     (kernel,) = compile_kernels(fusetir.optimize(H100)(mod), H100)
     assert kernel.stack_bytes == 0

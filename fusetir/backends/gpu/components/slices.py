@@ -51,6 +51,9 @@ SHORTEST_PIECED_LINE = 64
 """Elements. In a shorter line, most of a warp's pieces would not exist."""
 GUARD = 3
 """Instructions."""
+NARROW_COPY = 12
+"""The same for a narrow copy along the depth. The sum ends within a slice, so every slice selects
+the copy's address anew, in 64 bits and on a unit that has half the rate."""
 PERIODIC_GATHER = 6
 """Instructions for each element under a period: a test, a load, and packing it into a chunk."""
 
@@ -135,6 +138,11 @@ class Operand:
         is_whole = vector_lanes(load, self._line, self.piece) == self.piece
         return is_whole and self.piece * self.itemsize in ptx.COPY_SIZES
 
+    @property
+    def has_narrow_copies(self) -> bool:
+        """Whether it is copied along its depth, in less than chunks."""
+        return self.is_copied and self.order is Order.ALONG_DEPTH and self.piece < self.chunk
+
     @derived
     def order(self) -> Order:
         load = self._load
@@ -178,7 +186,7 @@ class Operand:
             piece = self._piece.work(line // self.piece)
         if self.piece < self.chunk:
             # Each access has a guard of its own, and straddles two cache lines.
-            piece = piece.plus(Work(GUARD, piece.lines))
+            piece = piece.plus(Work(NARROW_COPY if self.has_narrow_copies else GUARD, piece.lines))
         if not self.is_copied:
             piece = piece.plus(Work(1, CHUNK_LINES * self.piece / self.chunk))
         return Work().plus(piece, width * slicing.depth / self.piece / threads)

@@ -66,6 +66,8 @@ MOST_HELD = 32
 """Elements of an operand's next slice in one thread's registers, where it cannot be copied."""
 ADDRESS_REGISTERS = 56
 """Beside a thread's data. What these leave free is for loading the epilogue's operands early."""
+NARROW_COPY_REGISTERS = 3
+"""For a guard, and the 64-bit address that it selects."""
 MOST_PADDING = 1.5
 """How much a sum may be lengthened to end with a period, whose slices are over twice as fast."""
 EXCHANGED_LANES = 4
@@ -178,7 +180,7 @@ class TensorContraction(ProductTemplate):
         if any(side * block.depth % chunks for side in block.sides):
             return False
         needed = self._live_registers(block) + ADDRESS_REGISTERS
-        if self._guarded_copies(block) and needed > MOST_REGISTERS:
+        if self._guard_registers(block) and needed > MOST_REGISTERS:
             return False
         held = max(self._held(block), default=0)
         return held <= (MOST_HELD if block.totals < MOST_TOTALS else 0)
@@ -188,21 +190,22 @@ class TensorContraction(ProductTemplate):
         pairs = zip(self._operands, block.sides, strict=True)
         return [side * block.depth // block.threads for each, side in pairs if not each.is_copied]
 
-    def _guarded_copies(self, block: Block) -> int:
-        """Those of one thread, for one slice, whose guards take a register each.
+    def _guard_registers(self, block: Block) -> int:
+        """For those of a thread's copies in one slice that have guards of their own.
 
         They are of less than a chunk, or of a slice that straddles two places of a window.
         """
         *window, channels = self.depth_axes
         straddles = bool(window) and channels.extent.exact_div(block.depth) is None
         return sum(
-            side * block.depth // (each.piece * block.threads)
+            (NARROW_COPY_REGISTERS if each.has_narrow_copies else 1)
+            * (side * block.depth // (each.piece * block.threads))
             for each, side in zip(self._operands, block.sides, strict=True)
             if each.is_copied and (straddles or each.piece < each.chunk)
         )
 
     def _live_registers(self, block: Block) -> int:
-        fetching = 2 * sum(self._held(block)) + self._guarded_copies(block)
+        fetching = 2 * sum(self._held(block)) + self._guard_registers(block)
         return block.totals + 2 * 4 * sum(block.fragments) + fetching
 
     def _stages(self, block: Block, stage_bytes: int, slices: int) -> int:
@@ -323,7 +326,9 @@ class TensorContraction(ProductTemplate):
             if operand.order is Order.GATHERED and not self._is_window_shifted:
                 run = block.depth * side // block.threads
                 slices = -(-self.anatomy.length // block.depth)
-                period = max(min(operand.window // math.gcd(operand.window, run), slices), 1)
+                period = operand.window // math.gcd(operand.window, run)
+                if run == block.depth:  # All threads take the same terms, so nothing need repeat.
+                    period = max(min(period, slices), 1)
                 padded = -(-slices // period) * period
                 fits = period <= LONGEST_PERIOD and padded <= MOST_PADDING * slices
                 return {"period": period, "run": run} if fits else {}
